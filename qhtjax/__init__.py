@@ -1,0 +1,52 @@
+"""Differentiable simulation and hypothesis testing for continuously measured quantum systems."""
+
+from qhtjax import operators, scenarios
+from qhtjax.decision.errors import ErrorProbabilities, error_probabilities
+from qhtjax.decision.estimates import Estimate
+from qhtjax.decision.likelihood_ratio import log_likelihood_ratio, posterior
+from qhtjax.decision.rules import Decision, bayes_threshold, decide, neyman_pearson_threshold
+from qhtjax.inference.filtering import Filtered, filter, log_likelihood
+from qhtjax.inference.simulation import Simulation, simulate
+from qhtjax.inference.streaming import Stream, StreamState, stream
+from qhtjax.models.detectors import Counter, Heterodyne, Homodyne
+from qhtjax.models.interface import AbstractModel
+from qhtjax.models.modulated import Modulated
+from qhtjax.models.quantum.model import QuantumModel
+from qhtjax.records.files import read_record
+from qhtjax.records.record import Record
+from qhtjax.solvers.exact import ExactMap
+from qhtjax.solvers.splitting import Splitting
+from qhtjax.status import Status
+
+__all__ = [
+    "AbstractModel",
+    "Counter",
+    "Decision",
+    "ErrorProbabilities",
+    "Estimate",
+    "ExactMap",
+    "Filtered",
+    "Heterodyne",
+    "Homodyne",
+    "Modulated",
+    "QuantumModel",
+    "Record",
+    "Simulation",
+    "Splitting",
+    "Status",
+    "Stream",
+    "StreamState",
+    "bayes_threshold",
+    "decide",
+    "error_probabilities",
+    "filter",
+    "log_likelihood",
+    "log_likelihood_ratio",
+    "neyman_pearson_threshold",
+    "operators",
+    "posterior",
+    "read_record",
+    "scenarios",
+    "simulate",
+    "stream",
+]

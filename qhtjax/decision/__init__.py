@@ -1,0 +1,1 @@
+"""Deciding between hypotheses, and how often that goes wrong."""

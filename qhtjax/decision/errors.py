@@ -1,0 +1,182 @@
+"""How often the likelihood-ratio test is wrong."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.decision.estimates import Estimate, proportion, weighted_sum
+from qhtjax.engine.chunks import on_host, progress_bar
+from qhtjax.engine.kernel import choose_backend
+from qhtjax.engine.monte_carlo import Tally, Test, count_errors
+from qhtjax.engine.noise import check_key
+from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
+from qhtjax.models.interface import AbstractModel, Clock, check_models
+from qhtjax.status import Status, conclude, enforce, flag, python_integer, python_number, worst
+from qhtjax.tracing import array_module, as_inexact, compiled, is_concrete
+
+MOST_TRAJECTORIES = 2**40
+
+# Steps of 1.4% in |ln Λ| from 1e-2 to 1e4, so that one grid suits any strength of evidence.
+_ROC_THRESHOLDS = 1e-2 * np.sinh(np.linspace(-1, 1, 2047) * np.arcsinh(1e6))
+
+
+class RocCurve(eqx.Module):
+    """Both errors at the end of the record, for each of the ascending `log_thresholds`."""
+
+    log_thresholds: Array
+    false_alarm: Estimate
+    miss: Estimate
+
+
+class ErrorsOverTime(eqx.Module):
+    """The errors of deciding at each of `times`."""
+
+    times: Array
+    false_alarm: Estimate
+    miss: Estimate
+    bayes_error: Estimate
+
+
+class ErrorProbabilities(eqx.Module):
+    """The result of `error_probabilities`.
+
+    Attributes:
+        false_alarm: The chance of deciding for h1 when h0 is true.
+        miss: The chance of deciding for h0 when h1 is true.
+        bayes_error: Their mean, weighted by the priors for which `log_threshold` is optimal.
+    """
+
+    false_alarm: Estimate
+    miss: Estimate
+    bayes_error: Estimate
+    roc: RocCurve
+    over_time: ErrorsOverTime
+    log_threshold: Array
+    status: Array
+
+
+def error_probabilities(
+    h0: AbstractModel,
+    h1: AbstractModel,
+    *,
+    key: Array,
+    dt: float,
+    duration: float,
+    trajectories: int,
+    log_threshold: Any = 0.0,
+    sampler: str = "direct",
+    confidence: float = 0.95,
+    save_every: int | None = None,
+    roc_thresholds: Any = None,
+    solver: Any = None,
+    backend: str = "auto",
+    chunk_size: int | None = None,
+    throw: bool = True,
+    progress: bool = True,
+) -> ErrorProbabilities:
+    """Estimate the errors of the test that decides for h1 when `ln Λ ≥ log_threshold`.
+
+    Each hypothesis is simulated while both filters run. No record is stored, so memory does not
+    grow with the bins or the trajectories, and the chunks change results only by rounding.
+
+    Args:
+        trajectories: How many to simulate for each hypothesis.
+        confidence: The level of the intervals from `.low` to `.high`.
+        save_every: The bins between the times in `.over_time`. By default it has 20 to 40 times.
+        roc_thresholds: The thresholds on ln Λ for `.roc`. By default, 2047 from -1e4 to 1e4.
+        backend: "auto", "xla", or "kernel" for the fused GPU kernel.
+        chunk_size: The most trajectories in one call to the device.
+        throw: If `False`, a bad model gives NaN and a `.status` instead of raising.
+
+    >>> import jax, qhtjax as qht
+    >>> errors = qht.error_probabilities(
+    ...     *qht.scenarios.rabi_frequency(), key=jax.random.key(0), dt=0.1, duration=10, trajectories=4000
+    ... )
+    >>> bool(errors.bayes_error.low < errors.bayes_error.value < errors.bayes_error.high < 0.5)
+    True
+    """
+    if not any(check_models(h0, h1)):
+        raise ValueError("The hypotheses have no detectors, so there is no record to test.")
+    check_key(key)
+    if sampler != "direct":
+        raise ValueError(f'`sampler` must be "direct", not {sampler!r}.')
+    if python_number(confidence, "confidence") >= 1:
+        raise ValueError(f"`confidence` must lie between 0 and 1, not {confidence}.")
+    count = python_integer(trajectories, "trajectories")
+    if count > MOST_TRAJECTORIES:
+        raise ValueError(
+            f"`trajectories` is {count:.3g}, and the limit is {MOST_TRAJECTORIES:.3g}."
+        )
+    chunk = None if chunk_size is None else python_integer(chunk_size, "chunk_size")
+    clock = Clock.covering(duration, dt)
+    schedule = schedule_for(
+        clock, _default_spacing(int(clock.bins)) if save_every is None else save_every
+    )
+    steppers, planned = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
+    backend = choose_backend(backend, steppers)
+    test, valid = _test(log_threshold, roc_thresholds, steppers[0].dtype)
+    if throw and is_concrete(valid):
+        enforce(None, valid)
+
+    with progress_bar(2 * count, progress and on_host(steppers, key, test)) as bar:
+        options: dict[str, Any] = {
+            "chunk": chunk,
+            "backend": backend,
+            "progress": bar,
+            "throw": throw,
+        }
+        tallies = [
+            count_errors(steppers, truth, schedule, key, test, count, **options) for truth in (0, 1)
+        ]
+    status = worst(planned, valid, *(tally.status for tally in tallies))
+    estimates = _estimate(tallies, test, np.array(count, steppers[0].dtype), float(confidence))
+    final, by_time, by_threshold = conclude(estimates, status, throw)
+    return ErrorProbabilities(
+        *final,
+        roc=RocCurve(test.others, *by_threshold),
+        over_time=ErrorsOverTime(edge_times(clock, schedule), *by_time),
+        log_threshold=test.log_threshold,
+        status=status,
+    )  # type: ignore[misc]
+
+
+def check_threshold(log_threshold: Any) -> tuple[Any, Any]:
+    """`log_threshold` as an array, and its `Status`."""
+    threshold = as_inexact(log_threshold, "`log_threshold`")
+    if threshold.shape:
+        raise ValueError("`log_threshold` must be one number.")
+    return threshold, flag(Status.BAD_PROBABILITY, array_module(threshold).isnan(threshold))
+
+
+def _test(log_threshold: Any, roc_thresholds: Any, dtype: Any) -> tuple[Test, Any]:
+    threshold, valid = check_threshold(log_threshold)
+    others = as_inexact(
+        _ROC_THRESHOLDS if roc_thresholds is None else roc_thresholds, "`roc_thresholds`"
+    )
+    if others.ndim != 1 or not others.size:
+        raise ValueError("`roc_thresholds` must be a list of numbers.")
+    xp = array_module(others)
+    valid = worst(valid, flag(Status.BAD_PROBABILITY, xp.isnan(others).any()))
+    return Test(threshold.astype(dtype), xp.sort(others).astype(dtype)), valid
+
+
+def _default_spacing(bins: int) -> int:
+    """An even spacing that divides `bins` if there is one, since those run fastest."""
+    spacings = [bins // parts for parts in range(20, 41) if bins % parts == 0]
+    return min(spacings, key=lambda spacing: spacing % 2, default=max(1, bins // 40 * 2))
+
+
+@compiled
+def _estimate(tallies: list[Tally], test: Test, trials: Array, confidence: float) -> Any:
+    def estimate(counts: Any) -> list[Estimate]:
+        return [proportion(count.as_float(trials.dtype), trials, confidence) for count in counts]
+
+    by_time = estimate(tally.by_time for tally in tallies)
+    priors = jax.nn.sigmoid(test.log_threshold), jax.nn.sigmoid(-test.log_threshold)
+    by_time.append(weighted_sum(by_time[0], by_time[1], priors))
+    final = jax.tree.map(lambda leaf: jnp.asarray(leaf[-1]), by_time)
+    return final, by_time, estimate(tally.by_threshold for tally in tallies)

@@ -1,0 +1,1 @@
+"""The time loop, its noise, batching, and the GPU kernel."""

@@ -1,0 +1,195 @@
+"""Running the loop on a batch, and keeping each member's results."""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.engine.chunks import Layout, call, each_chunk, lay_out, on_host, progress_bar
+from qhtjax.engine.loop import (
+    AbstractProposal,
+    Draw,
+    LogSum,
+    Replay,
+    Schedule,
+    Steppers,
+    Track,
+    Tracks,
+    sweep,
+)
+from qhtjax.engine.noise import Count, trajectory_keys
+from qhtjax.solvers.bin_map import Outcome
+from qhtjax.status import Status, flag, worst
+
+_MOST_NUMBERS = 2**33  # in the results of one call
+
+
+class Recorded(eqx.Module):
+    """A batch of records, as `(members, bins, channels)` arrays."""
+
+    increments: Array
+    counts: Array
+    root_dt: Array
+
+    def proposal(self, members: Array) -> AbstractProposal:
+        currents = (self.increments[members] / self.root_dt).T
+        return Replay(Outcome(tuple(currents), tuple(self.counts[members].T)))
+
+
+class Simulated(eqx.Module):
+    """Trajectories of the first model, numbered from `first`."""
+
+    key: Array
+    first: Count
+    root_dt: Array
+
+    def proposal(self, members: Array) -> AbstractProposal:
+        return Draw(trajectory_keys(self.key, 0, self.first.plus(members)))
+
+
+class Wanted(eqx.Module):
+    """What to keep. All but the log-likelihoods concern the first model only."""
+
+    readout: Callable[[Any], Array] | None = None
+    states: bool = eqx.field(static=True, default=False)
+    signals: bool = eqx.field(static=True, default=False)
+    log_likelihoods: bool = eqx.field(static=True, default=False)
+    record: bool = eqx.field(static=True, default=False)
+
+
+class Saved(NamedTuple):
+    """What was wanted, as `(members, edges, ...)` arrays."""
+
+    expectations: Array | None
+    states: Any
+    signals: Array | None
+    log_likelihoods: tuple[LogSum, ...] | None
+
+
+class Results(NamedTuple):
+    saved: Saved
+    final_state: Any
+    log_likelihoods: tuple[LogSum, ...]
+    increments: Array | None
+    counts: Array | None
+    status: Array
+
+
+def start_tracks(steppers: Steppers, lanes: int) -> Tracks:
+    zero = jnp.zeros(lanes, steppers[0].dtype)
+    return tuple(Track(stepper.start(lanes), LogSum(zero, zero)) for stepper in steppers)
+
+
+def run_batch(
+    steppers: Steppers,
+    schedule: Schedule,
+    source: Recorded | Simulated,
+    wanted: Wanted,
+    count: int,
+    *,
+    resume: Track | None = None,
+    progress: bool = True,
+) -> Results:
+    """Run `count` members. `resume` holds the exposed states of one model, members first."""
+    kept = _numbers_kept(steppers, schedule, wanted)
+    if kept * count > _MOST_NUMBERS:
+        raise ValueError(
+            f"The results would hold about {kept * count:.2g} numbers, and the limit is "
+            f"{_MOST_NUMBERS:.2g}. Raise `save_every`, pass `save_states=False` or "
+            "`save_record=False`, or run fewer trajectories at a time."
+        )
+    layout = lay_out(steppers, count, schedule.bins, kept)
+    if not on_host(steppers, source, wanted, resume):
+        layout = Layout(layout.tile, -(-count // layout.tile))
+    if count <= layout.tile:
+        layout = Layout(count, 1)
+
+    def run(first: int) -> Results:
+        bounds = np.array([first, count - 1], np.int32)
+        return call(_run_chunk, steppers, schedule, source, wanted, resume, layout, bounds)
+
+    with progress_bar(count, progress and layout.chunk < count) as bar:
+        chunks = list(each_chunk(run, count, layout.chunk, bar))
+    return chunks[0] if layout.chunk == count else call(_join, chunks, count)
+
+
+def _numbers_kept(steppers: Steppers, schedule: Schedule, wanted: Wanted) -> int:
+    edge = steppers[0].state_size * wanted.states + 4 * (
+        wanted.log_likelihoods or bool(wanted.readout)
+    )
+    return steppers[0].state_size + edge * (schedule.segments + 1) + schedule.bins * wanted.record
+
+
+def _join(chunks: list[Results], count: int) -> Results:
+    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *chunks)
+
+
+def _run_chunk(
+    steppers: Steppers,
+    schedule: Schedule,
+    source: Recorded | Simulated,
+    wanted: Wanted,
+    resume: Track | None,
+    layout: Layout,
+    bounds: Array,
+) -> Results:
+    main = steppers[0]
+
+    def observe(tracks: Tracks, edge: Array) -> Saved:
+        state = tracks[0].state
+        return Saved(
+            wanted.readout(state) if wanted.readout else None,
+            main.expose(state) if wanted.states else None,
+            main.signals(state, edge) if wanted.signals else None,
+            tuple(track.log_likelihood for track in tracks) if wanted.log_likelihoods else None,
+        )
+
+    def run_tile(members: Array) -> Results:
+        tracks = start_tracks(steppers, layout.tile)
+        if resume is not None:
+            exposed, log_likelihood = jax.tree.map(lambda leaf: leaf[members], resume)
+            tracks = (Track(main.start(layout.tile, exposed), log_likelihood),)
+        proposal = source.proposal(members)
+        tracks, saved, outcomes = sweep(
+            steppers, tracks, schedule, proposal, observe, wanted.record
+        )
+        increments = counts = None
+        if outcomes and outcomes.currents:
+            increments = jnp.stack(
+                [current.T * source.root_dt for current in outcomes.currents], -1
+            )
+        if outcomes and outcomes.counts:
+            counts = jnp.stack([channel.T for channel in outcomes.counts], -1)
+        return Results(
+            jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), saved),
+            main.expose(tracks[0].state),
+            tuple(track.log_likelihood for track in tracks),
+            increments,
+            counts,
+            review(steppers, tracks, drawn=isinstance(source, Simulated)),
+        )
+
+    members = jnp.minimum(bounds[0] + jnp.arange(layout.chunk, dtype=jnp.int32), bounds[1])
+    if layout.tiles == 1:
+        return run_tile(members)
+    tiles = jax.lax.map(run_tile, members.reshape(layout.tiles, layout.tile))
+    return jax.tree.map(
+        lambda leaf: leaf.reshape(math.prod(leaf.shape[:2]), *leaf.shape[2:]), tiles
+    )
+
+
+def review(steppers: Steppers, tracks: Tracks, drawn: bool) -> Array:
+    """The `Status` of each lane after a run."""
+    statuses = []
+    for index, (stepper, track) in enumerate(zip(steppers, tracks, strict=True)):
+        broken = ~(track.log_likelihood.rounded < jnp.inf)
+        statuses += [
+            flag(Status.BREAKDOWN, broken),
+            stepper.review(track.state, drawn and not index),
+        ]
+    return worst(*statuses)

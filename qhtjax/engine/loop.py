@@ -1,0 +1,246 @@
+"""The time loop: several filters absorb one record, which a proposal supplies bin by bin.
+
+Bins come in blocks, after which states are normalised, and blocks in segments, after which an
+observer takes what it wants to keep.
+"""
+
+import abc
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.engine.noise import Words, block_noise
+from qhtjax.models.interface import AbstractStepper
+from qhtjax.solvers.bin_map import Outcome
+
+_LONGEST_BLOCK = 32
+
+
+@dataclasses.dataclass(frozen=True)
+class Schedule:
+    """How `bins` are cut into segments of `save_every`, and those into equal blocks."""
+
+    bins: int
+    save_every: int
+
+    @property
+    def block(self) -> int:
+        """A length that divides a segment if a good one does, since padding costs a mask."""
+        lengths = range(_LONGEST_BLOCK, 7, -1)
+        fitting = sorted((n for n in lengths if self.save_every % n == 0), key=lambda n: n % 2)
+        blocks = -(-self.save_every // _LONGEST_BLOCK)
+        return fitting[0] if fitting else -(-self.save_every // blocks)
+
+    @property
+    def blocks(self) -> int:
+        return -(-self.save_every // self.block)
+
+    @property
+    def segments(self) -> int:
+        return -(-self.bins // self.save_every)
+
+    @property
+    def padded(self) -> bool:
+        return self.segments * self.blocks * self.block != self.bins
+
+    @property
+    def even(self) -> bool:
+        return self.block % 2 == 0 and self.save_every % 2 == 0
+
+    @property
+    def edges(self) -> np.ndarray:
+        """The bin edges at which results are saved: the first, then each segment's last."""
+        return np.minimum(np.arange(self.segments + 1) * self.save_every, self.bins)
+
+    def bounds(self, segment: Any, block: Any) -> tuple[Array, Array]:
+        """The first bin of a block, and the end of its segment."""
+        start = segment * self.save_every
+        return start + block * self.block, start + jnp.minimum(self.save_every, self.bins - start)
+
+    def arrange(self, values: Array) -> Array:
+        """`(bins, lanes)` to `(segments, blocks, block, lanes)`, padded with zeros."""
+        values = jnp.pad(values, ((0, self.segments * self.save_every - self.bins), (0, 0)))
+        values = values.reshape(self.segments, self.save_every, -1)
+        values = jnp.pad(values, ((0, 0), (0, self.blocks * self.block - self.save_every), (0, 0)))
+        return values.reshape(self.segments, self.blocks, self.block, -1)
+
+    def flatten(self, values: Array) -> Array:
+        """The inverse of `arrange`."""
+        lanes = values.shape[-1]
+        values = values.reshape(self.segments, -1, lanes)[:, : self.save_every]
+        return values.reshape(-1, lanes)[: self.bins]
+
+
+class LogSum(NamedTuple):
+    """A sum of logs with its rounding error, so that float32 lasts over millions of bins."""
+
+    rounded: Array
+    error: Array
+
+    def plus(self, term: Array) -> "LogSum":
+        rounded = self.rounded + term
+        added = rounded - self.rounded
+        lost = (self.rounded - (rounded - added)) + (term - added)
+        lost = jnp.where(jnp.abs(rounded) < jnp.inf, lost, 0.0)
+        return LogSum(rounded, self.error + _no_derivative(lost))
+
+    def minus(self, other: "LogSum") -> Array:
+        return (self.rounded - other.rounded) + (self.error - other.error)
+
+    @property
+    def value(self) -> Array:
+        return self.rounded + self.error
+
+
+@jax.custom_jvp
+def _no_derivative(value: Array) -> Array:  # `stop_gradient`, which the GPU kernel lacks
+    return value
+
+
+_no_derivative.defjvps(lambda tangent, *_: jnp.zeros_like(tangent))
+
+
+class Track(NamedTuple):
+    """One filter's state, and the log-likelihood of the bins so far."""
+
+    state: Any
+    log_likelihood: LogSum
+
+
+Tracks = tuple[Track, ...]
+Steppers = tuple[AbstractStepper, ...]
+
+
+class AbstractProposal(eqx.Module):
+    """Where the bins come from."""
+
+    def supplies(self, schedule: Schedule) -> Any:
+        """Arrays with the leading axes `(segments, blocks)`, which `block` gets slice by slice."""
+        return None
+
+    @abc.abstractmethod
+    def block(self, steppers: Steppers, schedule: Schedule, first: Array, supplied: Any) -> Any:
+        """What `outcome` needs for each bin of the block from `first`, along a first axis."""
+
+    @abc.abstractmethod
+    def outcome(
+        self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
+    ) -> Outcome: ...
+
+
+class Replay(AbstractProposal):
+    """The bins of a record, as `(bins, lanes)` arrays."""
+
+    outcomes: Outcome
+
+    def supplies(self, schedule: Schedule) -> Outcome:
+        return jax.tree.map(schedule.arrange, self.outcomes)
+
+    def block(self, steppers: Steppers, schedule: Schedule, first: Array, supplied: Any) -> Any:
+        return supplied
+
+    def outcome(
+        self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
+    ) -> Outcome:
+        return given
+
+
+class Draw(AbstractProposal):
+    """Bins drawn by the first stepper, from each lane's own noise."""
+
+    keys: Words
+
+    def block(self, steppers: Steppers, schedule: Schedule, first: Array, supplied: Any) -> Any:
+        shape, dtype = steppers[0].noise_shape, steppers[0].dtype
+        return block_noise(self.keys, first, schedule.block, schedule.even, shape, dtype)
+
+    def outcome(
+        self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
+    ) -> Outcome:
+        return steppers[0].draw(shared[0], states[0], given)
+
+
+def advance(
+    steppers: Steppers,
+    proposal: AbstractProposal,
+    block: tuple,
+    shared: Sequence,
+    given: Any,
+    valid: Any,
+) -> tuple[tuple, Outcome]:
+    """One bin. `block` holds each filter's state and its log-likelihood within the block.
+
+    A bin that is not `valid` is padding and changes nothing; `None` means valid.
+    """
+    outcome = proposal.outcome(steppers, shared, [state for state, _ in block], given)
+    after = []
+    for stepper, common, (state, total) in zip(steppers, shared, block, strict=True):
+        state, log = stepper.absorb(common, state, outcome)
+        after.append((state, total + log))
+    if valid is None:
+        return tuple(after), outcome
+    return jax.tree.map(lambda new, old: jnp.where(valid, new, old), tuple(after), block), outcome
+
+
+def open_block(tracks: Tracks) -> tuple:
+    return tuple((track.state, jnp.zeros_like(track.log_likelihood.rounded)) for track in tracks)
+
+
+def close_block(steppers: Steppers, tracks: Tracks, block: tuple) -> Tracks:
+    closed = []
+    for stepper, track, (state, total) in zip(steppers, tracks, block, strict=True):
+        state, log = stepper.settle(state)
+        closed.append(Track(state, track.log_likelihood.plus(total + log)))
+    return tuple(closed)
+
+
+def sweep(
+    steppers: Steppers,
+    tracks: Tracks,
+    schedule: Schedule,
+    proposal: AbstractProposal,
+    observe: Callable[[Tracks, Array], Any],
+    keep_outcomes: bool = False,
+) -> tuple[Tracks, Any, Outcome | None]:
+    """Run all bins.
+
+    Returns the final tracks, what `observe(tracks, edge)` gave at each of `schedule.edges` along a
+    first axis, and if asked the outcomes as `(bins, lanes)` arrays.
+    """
+
+    def run_bin(block: tuple, inputs: Any) -> tuple[tuple, Any]:
+        block, outcome = advance(steppers, proposal, block, *inputs)
+        return block, outcome if keep_outcomes else None
+
+    def run_block(tracks: Tracks, inputs: Any, segment: Array) -> tuple[Tracks, Any]:
+        first, stop = schedule.bounds(segment, inputs[0])
+        bins = first + jnp.arange(schedule.block, dtype=jnp.int32)
+        shared = [stepper.prepare(jnp.minimum(bins, stop - 1)) for stepper in steppers]
+        given = proposal.block(steppers, schedule, first, inputs[1])
+        each_bin = shared, given, bins < stop if schedule.padded else None
+        block, outcomes = _scan(run_bin, open_block(tracks), each_bin, schedule.block)
+        return close_block(steppers, tracks, block), outcomes
+
+    def run_segment(tracks: Tracks, inputs: Any) -> tuple[Tracks, Any]:
+        segment, supplied = inputs
+        blocks = jnp.arange(schedule.blocks, dtype=jnp.int32), supplied
+        # Reverse mode keeps one state a block, and recomputes the bins in between.
+        step = jax.checkpoint(lambda *args: run_block(*args, segment), prevent_cse=False)
+        tracks, outcomes = _scan(step, tracks, blocks, schedule.blocks)
+        return tracks, (observe(tracks, schedule.bounds(segment, 0)[1]), outcomes)
+
+    initial = observe(tracks, jnp.zeros((), jnp.int32))
+    segments = jnp.arange(schedule.segments, dtype=jnp.int32), proposal.supplies(schedule)
+    tracks, (seen, outcomes) = _scan(run_segment, tracks, segments, schedule.segments)
+    seen = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), initial, seen)
+    return tracks, seen, jax.tree.map(schedule.flatten, outcomes)
+
+
+def _scan(function: Callable, carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+    return jax.lax.scan(function, carry, inputs, length, unroll=length == 1)

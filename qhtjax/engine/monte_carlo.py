@@ -1,0 +1,140 @@
+"""Monte Carlo of ln Λ: one pass simulates a hypothesis, runs both filters and keeps only tallies."""
+
+import functools
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import tqdm
+from jax import Array
+
+from qhtjax.engine import kernel
+from qhtjax.engine.batch import review, start_tracks
+from qhtjax.engine.chunks import call, each_chunk, lay_out, on_host
+from qhtjax.engine.loop import Draw, Schedule, Steppers, Tracks, sweep
+from qhtjax.engine.noise import Count, Words, trajectory_keys
+from qhtjax.status import Status, enforce, flag, worst
+from qhtjax.tracing import forbid_derivative
+
+_NO_DERIVATIVE = (
+    "A derivative through the threshold on ln Λ would be a wrong zero, so error probabilities "
+    "cannot be differentiated. Use finite differences with one key, or differentiate "
+    "`log_likelihood_ratio` on simulated records."
+)
+
+
+class Tally(NamedTuple):
+    """How many trajectories ended in a wrong decision.
+
+    Attributes:
+        by_time: At each saved edge, for the main threshold.
+        by_threshold: At the end, for each of the other thresholds.
+    """
+
+    by_time: Count
+    by_threshold: Count
+    status: Array
+
+
+class Test(eqx.Module):
+    """Thresholds on ln Λ: the main one, and ascending others for the ROC curve."""
+
+    log_threshold: Array
+    others: Array
+
+
+def count_errors(
+    steppers: Steppers,
+    truth: int,
+    schedule: Schedule,
+    key: Array,
+    test: Test,
+    count: int,
+    *,
+    chunk: int | None,
+    backend: str,
+    progress: tqdm.tqdm,
+    throw: bool,
+) -> Tally:
+    """Simulate `count` trajectories of `steppers[truth]`, and count the errors of `test`."""
+    ordered = steppers[truth], steppers[1 - truth]
+    layout = lay_out(ordered, count, schedule.bins, schedule.segments, chunk)
+    tile = max(layout.tile, kernel.LANES) if backend == "kernel" else layout.tile
+    size = layout.tiles * tile
+
+    def run(first: int, size: int) -> Tally:
+        stop = min(first + size, count)
+        span = Count.of(first), Count.of(stop), Count.of(-(-(stop - first) // tile))
+        hypothesis = np.array(truth, np.uint32)  # traced, so that both can share a compilation
+        return call(_run_chunk, ordered, hypothesis, schedule, key, test, span, tile, backend)
+
+    if not on_host(ordered, key, test):
+        return run(0, count)
+    total = None
+    for tally in each_chunk(functools.partial(run, size=size), count, size, progress):
+        tally = jax.device_get(tally)
+        if throw:
+            enforce(None, tally.status)
+        total = tally if total is None else _merge(total, tally)
+    assert total is not None
+    return total
+
+
+def _merge(first: Tally, second: Tally) -> Tally:
+    sums = (a.plus(b.low, b.high) for a, b in zip(first[:2], second[:2], strict=True))
+    return Tally(*sums, worst(first.status, second.status))  # type: ignore[call-arg]
+
+
+def _run_chunk(
+    steppers: Steppers,
+    truth: Array,
+    schedule: Schedule,
+    key: Array,
+    test: Test,
+    span: tuple[Count, Count, Count],
+    tile: int,
+    backend: str,
+) -> Tally:
+    """The trajectories from `span[0]` up to `span[1]`, in `span[2]` tiles."""
+    start, stop, tiles = span
+    log_ratios = kernel.log_ratios if backend == "kernel" else _log_ratios
+
+    def run_tile(_: Any, carry: tuple[Count, Tally]) -> tuple[Count, Tally]:
+        first, tally = carry
+        indices = first.plus(jnp.arange(tile, dtype=np.uint32))
+        ratios, status = log_ratios(steppers, schedule, trajectory_keys(key, truth, indices))
+        ratios = jnp.where(truth == 1, ratios, -ratios)
+        ratios, thresholds = forbid_derivative((ratios, test), _NO_DERIVATIVE)
+        counted = indices.below(stop)
+        wrong = ((ratios >= thresholds.log_threshold) != (truth == 1)) & counted[None]
+        # Entry k of `misses` counts the trajectories that end below threshold k.
+        passed = jnp.searchsorted(thresholds.others, ratios[-1], side="right")
+        histogram = (
+            jnp.zeros(len(test.others) + 1, jnp.int32).at[passed].add(counted.astype(jnp.int32))
+        )
+        misses = histogram.cumsum(dtype=jnp.int32)
+        status = worst(status, flag(Status.BREAKDOWN, jnp.isnan(ratios[-1])))
+        return first.plus(np.uint32(tile)), Tally(
+            tally.by_time.plus(wrong.sum(1, dtype=jnp.int32)),
+            tally.by_threshold.plus(jnp.where(truth == 1, misses[:-1], misses[-1] - misses[:-1])),
+            worst(tally.status, jnp.where(counted, status, 0).max()),
+        )
+
+    def zeros(size: int) -> Count:
+        return Count(*jnp.zeros((2, size), np.uint32))
+
+    empty = Tally(zeros(schedule.segments + 1), zeros(len(test.others)), jnp.zeros((), jnp.int32))
+    return jax.lax.fori_loop(np.uint32(0), tiles.low, run_tile, (start, empty))[1]
+
+
+def _log_ratios(steppers: Steppers, schedule: Schedule, keys: Words) -> tuple[Array, Array]:
+    """The `(edges, lanes)` evidence for the first stepper, which draws, and each lane's status."""
+
+    def observe(tracks: Tracks, edge: Array) -> Array:
+        return tracks[0].log_likelihood.minus(tracks[1].log_likelihood)
+
+    tracks = start_tracks(steppers, len(keys[0]))
+    tracks, ratios, _ = sweep(steppers, tracks, schedule, Draw(keys), observe)
+    return ratios, review(steppers, tracks, drawn=False)

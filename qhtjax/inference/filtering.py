@@ -1,0 +1,115 @@
+"""The state of a system given its record so far, and the likelihood of that record."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+from jax import Array
+
+from qhtjax.engine.batch import Results, Wanted
+from qhtjax.inference.replay import replay
+from qhtjax.models.interface import AbstractModel, AbstractStepper
+from qhtjax.records.record import Record
+from qhtjax.status import conclude
+
+
+class Filtered(eqx.Module):
+    """The result of `filter`. Leading axes `...` are the record's batch.
+
+    Attributes:
+        times: `(edges,)`, the saved bin edges.
+        states: `(..., edges, d, d)`. Zero from a bin that the model forbids onwards.
+        expectations: `(..., edges, observables)`. Real if the observables are concrete and Hermitian.
+        signals: `(..., edges, channels)`, the predicted currents and click rates, in the order
+            of the detectors.
+        running_log_likelihood: `(..., edges)`.
+    """
+
+    times: Array
+    states: Array | None
+    expectations: Array | None
+    signals: Array
+    running_log_likelihood: Array
+    final_state: Array
+    log_likelihood: Array
+    status: Array
+
+
+def filter(
+    model: AbstractModel,
+    record: Record,
+    *,
+    observables: Sequence[Any] | None = None,
+    save_every: int | None = 1,
+    save_states: bool = True,
+    solver: Any = None,
+    throw: bool = True,
+    progress: bool = True,
+) -> Filtered:
+    """The state at each time, given the record up to that time.
+
+    Args:
+        observables: Operators whose expectations to save.
+        save_every: Save at every so many bin edges, and at the last. `None` saves only the ends.
+        solver: `Splitting()` by default, `ExactMap()`, or a diffrax SDE solver.
+        throw: If `False`, a bad member gets NaN and a `.status` instead of raising.
+
+    >>> import qhtjax as qht
+    >>> from qhtjax.operators import sigma_z
+    >>> spin = qht.QuantumModel(initial=[0.5**0.5] * 2, detectors=[qht.Homodyne(sigma_z)])
+    >>> result = qht.filter(spin, qht.Record(dt=0.5, increments=[0.3, 0.4]), observables=[sigma_z])
+    >>> print(f"{result.expectations[-1, 0]:.4f} {result.log_likelihood:.4f}")  # tanh 1.4
+    0.8854 -1.2341
+    """
+    want = wanted_by_filter(observables, save_states)
+    results, times = replay(
+        [model],
+        record,
+        solver=solver,
+        throw=throw,
+        want=want,
+        save_every=save_every,
+        progress=progress,
+    )
+    return as_filtered(results, times, throw)
+
+
+def wanted_by_filter(
+    observables: Sequence[Any] | None, save_states: bool
+) -> Callable[[AbstractStepper], Wanted]:
+    def want(stepper: AbstractStepper) -> Wanted:
+        readout = None if observables is None else stepper.readout(observables)
+        return Wanted(readout, states=save_states, signals=True, log_likelihoods=True)
+
+    return want
+
+
+def as_filtered(results: Results, times: Any, throw: bool) -> Filtered:
+    saved = results.saved
+    assert saved.log_likelihoods is not None
+    values = (
+        saved.states,
+        saved.expectations,
+        saved.signals,
+        saved.log_likelihoods[0].value,
+        results.final_state,
+        results.log_likelihoods[0].value,
+    )
+    return Filtered(times, *conclude(values, results.status, throw), results.status)
+
+
+def log_likelihood(
+    model: AbstractModel,
+    record: Record,
+    *,
+    solver: Any = None,
+    throw: bool = True,
+    progress: bool = True,
+) -> Array:
+    """ln P(record | model) for each member of the batch; -inf if the model forbids the record.
+
+    For counts it is the plain log-probability. For currents it is relative to white noise.
+    With `throw=False`, a bad member gets NaN instead of raising.
+    """
+    results, _ = replay([model], record, solver=solver, throw=throw, progress=progress)
+    return conclude(results.log_likelihoods[0].value, results.status, throw)

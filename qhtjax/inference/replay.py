@@ -1,0 +1,92 @@
+"""Running filters over a given record."""
+
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qhtjax.engine.batch import Recorded, Results, Wanted, run_batch
+from qhtjax.engine.loop import Track
+from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
+from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, check_models, describe
+from qhtjax.records.record import Record
+from qhtjax.status import Status, enforce, flag, worst
+from qhtjax.tracing import array_module, is_concrete, real_dtype
+
+
+def replay(
+    models: Sequence[AbstractModel],
+    record: Record,
+    *,
+    solver: Any,
+    throw: bool,
+    want: Callable[[AbstractStepper], Wanted] = lambda stepper: Wanted(),
+    save_every: int | None = None,
+    clock: Clock | None = None,
+    resume: Track | None = None,
+    progress: bool = True,
+) -> tuple[Results, Any]:
+    """Results with the record's batch shape, whose status is not yet enforced, and their times."""
+    check_record(models, record)
+    clock = clock or Clock(record.dt, record.bins, record.start)
+    status, totals = record.status(), _total_counts(record)
+    if throw and is_concrete(status):
+        enforce(None, status)
+    steppers, planned = plan_all(
+        models,
+        clock,
+        solver=solver,
+        throw=throw,
+        dtype=np.float32 if record.increments is None else real_dtype(record.increments),
+        max_counts=_table_size(totals, record.channels[1]),
+    )
+    status = worst(status, planned, flag(Status.TOO_MANY_COUNTS, totals > steppers[0].max_counts))
+
+    count, dtype = math.prod(record.batch_shape), steppers[0].dtype
+
+    def members(part: Any, dtype: Any) -> Any:
+        part = np.zeros((count, record.bins, 0)) if part is None else part
+        return jnp.asarray(part.reshape(count, *part.shape[-2:]), dtype)
+
+    source = Recorded(
+        members(record.increments, dtype),
+        members(record.counts, np.int32),
+        np.array(math.sqrt(record.dt), dtype),
+    )
+    schedule = schedule_for(clock, save_every)
+    wanted = want(steppers[0])
+    results = run_batch(steppers, schedule, source, wanted, count, resume=resume, progress=progress)
+    results = jax.tree.map(lambda leaf: leaf.reshape(record.batch_shape + leaf.shape[1:]), results)
+    return results._replace(status=worst(results.status, status)), edge_times(clock, schedule)
+
+
+def check_record(models: Sequence[AbstractModel], record: Any) -> None:
+    channels = check_models(*models)
+    if not isinstance(record, Record):
+        raise ValueError(
+            f"Expected a `qht.Record`, not {type(record).__name__}. Wrap an array as "
+            "`qht.Record(dt=..., increments=...)` or `qht.Record(dt=..., counts=...)`."
+        )
+    if record.channels != channels:
+        raise ValueError(
+            f"The model has {describe(channels)}, but the record has {describe(record.channels)}. "
+            "A record's arrays have the shape (..., bins, channels)."
+        )
+
+
+def _total_counts(record: Record) -> Any:
+    """The most counts in one bin, for each member."""
+    if record.counts is None:
+        return np.zeros((), np.int32)
+    return array_module(record.counts).asarray(record.counts).sum(-1).max(-1)
+
+
+def _table_size(totals: Any, counters: int) -> int | None:
+    if not is_concrete(totals):
+        return None
+    most = int(np.nan_to_num(totals, posinf=0).max())
+    # Rounded up, so that similar records share a compilation.
+    return max(-(-most // 4) * 4, 4) if counters == 1 else most

@@ -1,0 +1,96 @@
+"""Drawing records, and the states that go with them."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+
+from qhtjax.engine.batch import Simulated, Wanted, run_batch
+from qhtjax.engine.noise import Count, check_key
+from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
+from qhtjax.models.interface import AbstractModel, Clock, check_models
+from qhtjax.records.record import Record
+from qhtjax.status import conclude, python_integer, worst
+
+
+class Simulation(eqx.Module):
+    """The result of `simulate`. The leading axis `...` is the trajectories, if they were given.
+
+    Attributes:
+        record: What the detectors saw, or `None` if there are none or it was not saved.
+        times: `(edges,)`, the saved bin edges.
+        states: `(..., edges, d, d)`, each given its record so far.
+        expectations: `(..., edges, observables)`. Real if the observables are concrete and Hermitian.
+    """
+
+    record: Record | None
+    times: Array
+    states: Array | None
+    expectations: Array | None
+    final_state: Array
+    status: Array
+
+
+def simulate(
+    model: AbstractModel,
+    *,
+    key: Array,
+    dt: float,
+    duration: float,
+    trajectories: int | None = None,
+    first_trajectory: int = 0,
+    start: float = 0.0,
+    observables: Sequence[Any] | None = None,
+    save_every: int | None = 1,
+    save_states: bool = False,
+    save_record: bool = True,
+    solver: Any = None,
+    throw: bool = True,
+    progress: bool = True,
+) -> Simulation:
+    """Draw records from `model`, in bins of width `dt`.
+
+    Trajectory n depends only on `key` and n, so `first_trajectory` continues an earlier batch.
+    The states are those that `filter` finds on the record, whose options these share.
+
+    >>> import jax, qhtjax as qht
+    >>> atom, _ = qht.scenarios.rabi_frequency()
+    >>> result = qht.simulate(atom, key=jax.random.key(0), dt=0.1, duration=2, trajectories=3)
+    >>> result.record.increments.shape, result.final_state.shape
+    ((3, 20, 1), (3, 2, 2))
+    """
+    channels = check_models(model)
+    check_key(key)
+    clock = Clock.covering(duration, dt, start)
+    count = 1 if trajectories is None else python_integer(trajectories, "trajectories")
+    first = python_integer(first_trajectory, "first_trajectory", least=0)
+    if first + count > 2**64:
+        raise ValueError("Trajectories are numbered below 2⁶⁴.")
+    (stepper,), planned = plan_all([model], clock, solver=solver, throw=throw, draws=True)
+
+    readout = None if observables is None else stepper.readout(observables)
+    wanted = Wanted(readout, states=save_states, record=save_record and any(channels))
+    saves = schedule_for(clock, save_every)
+    schedule = saves if save_states or readout else schedule_for(clock, None)
+    source = Simulated(key, Count.of(first), np.array(math.sqrt(clock.dt), stepper.dtype))
+    results = run_batch((stepper,), schedule, source, wanted, count, progress=progress)
+    if trajectories is None:
+        results = jax.tree.map(lambda leaf: leaf[0], results)
+
+    status, saved = worst(results.status, planned), results.saved
+    values = (
+        results.increments,
+        results.counts,
+        saved.states,
+        saved.expectations,
+        results.final_state,
+    )
+    increments, counts, *rest = conclude(values, status, throw)
+    record = None
+    if wanted.record:
+        record = Record.unchecked(dt=dt, increments=increments, counts=counts, start=start)
+    return Simulation(record, edge_times(clock, saves), *rest, status)  # type: ignore[call-arg]

@@ -1,0 +1,1 @@
+"""Hypotheses: the model interface, detectors, and each kind of model."""

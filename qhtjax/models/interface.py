@@ -1,0 +1,196 @@
+"""The one interface that every kind of hypothesis offers.
+
+A model stores what its user gave. For each run it plans a stepper: a filter that absorbs one bin
+of a record and says how likely it was, and that can draw a bin from noise. Simulation, likelihood
+ratios and Monte Carlo are written once, against these two classes.
+
+Steppers work on many trajectories, called lanes, at once. Their state is a pytree whose leaves
+have the lanes on their last axis.
+"""
+
+import abc
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, Self
+
+import equinox as eqx
+import numpy as np
+from jax import Array
+
+from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.status import python_number
+
+MOST_BINS = 2**31 - 2**10
+
+
+class Clock(eqx.Module):
+    """The bins of a run. Bin k of the run is bin `first + k` since the time `start`.
+
+    `piece` says that the run is part of a longer stream.
+    """
+
+    dt: Any
+    start: Any
+    first: Any
+    bins: Any
+    piece: bool = eqx.field(static=True)
+
+    def __init__(
+        self, dt: float, bins: int, start: float = 0.0, first: Any = None, piece: bool = False
+    ) -> None:
+        self.dt, self.start, self.bins = np.array(dt), np.array(start), np.array(bins, np.int32)
+        self.first = np.zeros((), np.int32) if first is None else first
+        self.piece = piece
+
+    @classmethod
+    def covering(cls, duration: Any, dt: Any, start: Any = 0.0) -> "Clock":
+        """The clock of a run of `duration`, which must be a whole number of bins."""
+        duration, dt = python_number(duration, "duration"), python_number(dt, "dt")
+        if duration / dt > MOST_BINS:
+            raise ValueError(
+                f"`duration`/`dt` is {duration / dt:.3g} bins, and the limit is {MOST_BINS:,}. "
+                "Check that both use one unit of time."
+            )
+        bins = round(duration / dt)
+        if not math.isclose(bins * dt, duration, rel_tol=1e-6):
+            raise ValueError(
+                f"`duration` must be a whole number of bins, but {duration:g}/{dt:g} is "
+                f"{duration / dt:.7g}. Try dt={duration / math.ceil(duration / dt):.9g}."
+            )
+        return cls(dt, bins, python_number(start, "start", positive=False))
+
+    def time(self, bin: Any, fraction: Any = 0.0) -> Any:
+        """The time at `fraction` of the way through `bin`, by a product and never a running sum."""
+        return self.start + ((self.first + bin).astype(self.dt.dtype) + fraction) * self.dt
+
+
+class NoiseShape(NamedTuple):
+    """How many random numbers a stepper uses in a bin. Those that it ignores cost nothing."""
+
+    normals: int
+    uniforms: int
+    substeps: int
+
+
+class AbstractStepper(eqx.Module):
+    """A model prepared for one run.
+
+    Attributes:
+        status: What planning found wrong, as a `Status`.
+        max_counts: The most counts in a bin, over all counters, that `absorb` accepts.
+    """
+
+    status: eqx.AbstractVar[Any]
+    max_counts: eqx.AbstractVar[int]
+
+    @abc.abstractmethod
+    def start(self, lanes: int, exposed: Any = None) -> Any:
+        """The initial state of `lanes` trajectories, or the state that `expose` gave `exposed`."""
+
+    @abc.abstractmethod
+    def prepare(self, bins: Array) -> Any:
+        """What all lanes share in each of `bins`, along a first axis. `None` if nothing varies."""
+
+    @abc.abstractmethod
+    def absorb(self, shared: Any, state: Any, outcome: Outcome) -> tuple[Any, Array]:
+        """The linear step: the unnormalised next state, and the log of a factor left out of it."""
+
+    @abc.abstractmethod
+    def draw(self, shared: Any, state: Any, noise: Noise) -> Outcome:
+        """The next bin, distributed as `state` predicts."""
+
+    @abc.abstractmethod
+    def settle(self, state: Any) -> tuple[Any, Array]:
+        """Normalise between blocks of bins. All the logs so far sum to the log-likelihood."""
+
+    @abc.abstractmethod
+    def expose(self, state: Any) -> Any:
+        """A settled state as users write it, with the lanes first."""
+
+    @abc.abstractmethod
+    def signals(self, state: Any, edge: Array) -> Array:
+        """The predicted currents and click rates at a bin edge, as `(lanes, channels)`."""
+
+    @abc.abstractmethod
+    def readout(self, observables: Sequence[Any]) -> Callable[[Any], Array]:
+        """A pytree that maps a settled state to its `(lanes, observables)` expectations."""
+
+    @abc.abstractmethod
+    def review(self, state: Any, drawn: bool) -> Array:
+        """The `Status` of what can be judged only from the final state of a run."""
+
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> np.dtype:
+        """The real working type."""
+
+    @property
+    @abc.abstractmethod
+    def noise_shape(self) -> NoiseShape: ...
+
+    @property
+    @abc.abstractmethod
+    def footprint(self) -> int:
+        """About how many numbers one lane needs during a step."""
+
+    @property
+    @abc.abstractmethod
+    def state_size(self) -> int:
+        """How many real numbers `expose` gives for one lane."""
+
+    @property
+    def varies(self) -> bool:
+        """Whether `prepare` has work to do, which more lanes at once would share."""
+        return False
+
+    def elementwise(self) -> Self | None:
+        """A copy for the GPU kernel, whose steps are elementwise and leaves all real; or `None`."""
+        return None
+
+
+class AbstractModel(eqx.Module):
+    """A hypothesis about what produces a record."""
+
+    @property
+    @abc.abstractmethod
+    def channels(self) -> tuple[int, int]:
+        """The number of currents and of counters."""
+
+    @property
+    @abc.abstractmethod
+    def dtype(self) -> np.dtype:
+        """The precision that its inputs and JAX's settings ask for."""
+
+    @abc.abstractmethod
+    def initial_state(self) -> Any:
+        """The state before any bin, as results give states."""
+
+    @abc.abstractmethod
+    def plan(
+        self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool
+    ) -> AbstractStepper:
+        """Prepare a run.
+
+        Args:
+            max_counts: The most counts in a bin that it will be given, if known.
+            draws: Whether it will also draw bins.
+        """
+
+
+def check_models(*models: Any) -> tuple[int, int]:
+    """The channels of hypotheses that must describe one and the same record."""
+    for model in models:
+        if not isinstance(model, AbstractModel):
+            raise ValueError(
+                f"Expected a model such as `qht.QuantumModel`, not {type(model).__name__}."
+            )
+        if model.channels != models[0].channels:
+            raise ValueError(
+                "Hypotheses must have the same detectors' channels, but one has "
+                f"{describe(models[0].channels)} and another {describe(model.channels)}."
+            )
+    return models[0].channels
+
+
+def describe(channels: tuple[int, int]) -> str:
+    return f"{channels[0]} current(s) and {channels[1]} counter(s)"

@@ -1,0 +1,169 @@
+"""Operators as users give them, and coefficients that depend on time."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.tracing import as_inexact, complex_dtype, is_concrete
+
+
+def as_array(value: Any, name: str) -> Any:
+    """A NumPy, JAX, SciPy sparse, QuTiP or dynamiqs object as a dense array."""
+    for method in ("full", "to_jax", "toarray"):
+        if hasattr(value, method):
+            value = getattr(value, method)()
+            break
+    return as_inexact(value, name)
+
+
+def as_matrix(value: Any, name: str) -> Any:
+    if callable(value) and not hasattr(value, "full"):
+        raise ValueError(
+            f"{name} cannot be a function. Write it as a sum of "
+            "`qht.Modulated(coefficient, operator)` terms."
+        )
+    matrix = as_array(value, name)
+    if matrix.ndim != 2 or matrix.shape[0] != matrix.shape[1]:
+        raise ValueError(
+            f"{name} must be a square matrix, but has the shape {matrix.shape}. For a batch of "
+            "models, use `jax.vmap`."
+        )
+    return matrix
+
+
+def as_coefficient(value: Any, name: str, *, real: bool = False) -> Any:
+    """A number, an array with one value for each bin, or a function of time."""
+    if callable(value):
+        try:
+            example = jax.eval_shape(lambda time: jnp.asarray(value(time)), 0.0)
+        except TypeError as error:
+            raise ValueError(
+                f"{name} must be a function of time that JAX can trace: use `jax.numpy` for "
+                "`numpy` and `math`, and `jnp.where` for `if`."
+            ) from error
+        if example.shape:
+            raise ValueError(f"{name} must return a scalar, not the shape {example.shape}.")
+    else:
+        example = value = as_inexact(value, name)
+        if value.ndim > 1:
+            raise ValueError(
+                f"{name} must be a number, an array over bins or a function of time, but has the "
+                f"shape {value.shape}."
+            )
+    if real and jnp.issubdtype(example.dtype, jnp.complexfloating):
+        raise ValueError(f"{name} must be real.")
+    return value
+
+
+def sample(coefficient: Any, time: Any, bin: Any, dtype: Any) -> Array:
+    """The value of a coefficient at `time`, which lies in `bin`."""
+    if callable(coefficient):
+        coefficient = coefficient(time)
+    elif coefficient.ndim:
+        if bin is None:
+            raise ValueError("diffrax has no bins: give coefficients as functions of time.")
+        coefficient = jnp.asarray(coefficient)[jnp.minimum(bin, len(coefficient) - 1)]
+    return jnp.asarray(coefficient).astype(dtype)
+
+
+def hides_tracers(coefficient: Any) -> bool:
+    """Whether `coefficient` is a function that closes over traced values."""
+    if not callable(coefficient):
+        return False
+    traced = jax.make_jaxpr(lambda time: coefficient(time))(0.0)
+    return not is_concrete(traced.consts)
+
+
+class AbstractOperatorSum(eqx.Module):
+    """Terms with coefficients. They add to each other and to plain operators."""
+
+    __array_ufunc__ = None  # NumPy arrays leave `array + self` to us
+    __array_priority__ = 1000.0
+
+    def __add__(self, other: Any) -> "OperatorSum":
+        if isinstance(other, int) and other == 0:  # as `sum` starts
+            return OperatorSum(terms(self))
+        return OperatorSum(terms(self) + terms(as_operator(other, "A term")))
+
+    __radd__ = __add__
+
+    def __mul__(self, factor: Any) -> "OperatorSum":
+        if np.ndim(factor):
+            raise ValueError("A `Modulated` operator can be multiplied only by a number.")
+        return map_matrices(lambda matrix: factor * matrix, OperatorSum(terms(self)))
+
+    __rmul__ = __mul__
+
+    def __truediv__(self, divisor: Any) -> "OperatorSum":
+        return self * (1 / divisor)
+
+    def __neg__(self) -> "OperatorSum":
+        return self * -1
+
+    def __sub__(self, other: Any) -> "OperatorSum":
+        return self + -as_operator(other, "A term")
+
+    def __rsub__(self, other: Any) -> "OperatorSum":
+        return -self + other
+
+
+class Modulated(AbstractOperatorSum):
+    """An operator times a coefficient.
+
+    The coefficient is a number, an array with one value for each bin, or a function of time that
+    JAX can trace. Terms add to each other and to plain operators:
+
+    >>> from qhtjax.operators import sigma_x, sigma_z
+    >>> hamiltonian = sigma_z / 2 + Modulated(lambda t: jnp.cos(3 * t), sigma_x)
+    >>> len(hamiltonian.terms)
+    2
+    """
+
+    coefficient: Any
+    operator: Array
+
+    def __init__(self, coefficient: Any, operator: Any) -> None:
+        self.coefficient = as_coefficient(coefficient, "A `Modulated` coefficient")
+        self.operator = as_matrix(operator, "A `Modulated` operator")
+
+
+class OperatorSum(AbstractOperatorSum):
+    terms: tuple[Modulated, ...]
+
+    def __check_init__(self) -> None:
+        shapes = {term.operator.shape[-2:] for term in self.terms}
+        if len(shapes) > 1:
+            raise ValueError(f"Operators of different shapes cannot be added: {sorted(shapes)}.")
+
+
+def as_operator(value: Any, name: str) -> Any:
+    return value if isinstance(value, AbstractOperatorSum) else as_matrix(value, name)
+
+
+def terms(operator: Any) -> tuple[Modulated, ...]:
+    if isinstance(operator, OperatorSum):
+        return operator.terms
+    return (operator if isinstance(operator, Modulated) else Modulated(1.0, operator),)
+
+
+def map_matrices(function: Callable[[Any], Any], operator: Any) -> Any:
+    """`operator` with `function` applied to the matrix of each term."""
+    if not isinstance(operator, AbstractOperatorSum):
+        return function(operator)
+    return OperatorSum(
+        tuple(Modulated(t.coefficient, function(t.operator)) for t in terms(operator))
+    )
+
+
+def evaluate(operator: Any, time: Any, bin: Any, dtype: Any) -> Array:
+    """The complex matrix of `operator` at `time`, which lies in `bin`."""
+    dtype = complex_dtype(dtype)
+    return sum(
+        sample(term.coefficient, time, bin, dtype) * jnp.asarray(term.operator).astype(dtype)
+        for term in terms(operator)
+    )  # type: ignore[return-value]

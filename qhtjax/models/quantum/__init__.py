@@ -1,0 +1,1 @@
+"""Quantum systems under continuous measurement."""

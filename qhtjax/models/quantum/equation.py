@@ -1,0 +1,154 @@
+"""A monitored master equation as its user wrote it, and its operators at any instant."""
+
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qhtjax.models.detectors import (
+    AbstractCurrentDetector,
+    AbstractDetector,
+    Counter,
+    dark_rate_status,
+    efficiency_status,
+)
+from qhtjax.models.modulated import evaluate, hides_tracers, map_matrices, sample, terms
+from qhtjax.solvers.coordinates import dagger
+from qhtjax.solvers.generator import Generator
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import array_module, complex_dtype, is_concrete
+
+INPUT_TOLERANCE = 1e-5  # lets through what was rounded to float32, and no more
+
+
+class MasterEquation(eqx.Module):
+    hamiltonian: Any
+    dissipators: tuple[Any, ...]
+    detectors: tuple[AbstractDetector, ...]
+    dimension: int = eqx.field(static=True)
+
+    @property
+    def operators(self) -> list[Any]:
+        driven = [] if self.hamiltonian is None else [self.hamiltonian]
+        return [*driven, *self.dissipators, *(detector.operator for detector in self.detectors)]
+
+    @property
+    def coefficients(self) -> list[Any]:
+        factors = [term.coefficient for operator in self.operators for term in terms(operator)]
+        return factors + [setting for detector in self.detectors for setting in detector.settings]
+
+    @property
+    def varies(self) -> bool:
+        return any(callable(value) or value.ndim for value in self.coefficients)
+
+    @property
+    def is_concrete(self) -> bool:
+        return is_concrete(self) and not any(map(hides_tracers, self.coefficients))
+
+    @property
+    def current_detectors(self) -> list[AbstractCurrentDetector]:
+        return [each for each in self.detectors if isinstance(each, AbstractCurrentDetector)]
+
+    @property
+    def counters(self) -> list[Counter]:
+        return [each for each in self.detectors if isinstance(each, Counter)]
+
+    @property
+    def current_operators(self) -> list[Any]:
+        """The operator behind each current, up to a factor."""
+        return [each.operator for each in self.current_detectors for _ in range(each.currents)]
+
+    @property
+    def channel_order(self) -> np.ndarray:
+        """For each channel in the detectors' order, its place among currents and then counters."""
+        counted = [
+            isinstance(detector, Counter)
+            for detector in self.detectors
+            for _ in range(getattr(detector, "currents", 1))
+        ]
+        return np.argsort(np.argsort(counted, kind="stable"))
+
+    def map_matrices(self, function: Callable[[Any], Any]) -> "MasterEquation":
+        changed = [map_matrices(function, operator) for operator in self.operators]
+        hamiltonian = None if self.hamiltonian is None else changed.pop(0)
+        dissipators = tuple(changed.pop(0) for _ in self.dissipators)
+        detectors = tuple(
+            eqx.tree_at(lambda each: each.operator, detector, operator)
+            for detector, operator in zip(self.detectors, changed, strict=True)
+        )
+        return MasterEquation(hamiltonian, dissipators, detectors, self.dimension)
+
+    def generator(self, time: Any, dtype: Any, bin: Any = None) -> Generator:
+        """The operators at `time`, which lies in `bin`, with the precision of `dtype`."""
+        wide, shape = complex_dtype(dtype), (self.dimension,) * 2
+
+        def matrix(operator: Any) -> Any:
+            return evaluate(operator, time, bin, dtype)
+
+        def matrices(values: list[Any]) -> Any:
+            return jnp.stack(values) if values else jnp.zeros((0, *shape), wide)
+
+        def settings(values: list[Any], dtype: Any = dtype) -> Any:
+            return jnp.asarray([sample(value, time, bin, dtype) for value in values], dtype)
+
+        currents = [
+            (amplitude * matrix(detector.operator), detector.efficiency)
+            for detector in self.current_detectors
+            for amplitude in detector.amplitudes(lambda value: sample(value, time, bin, wide))
+        ]
+        return Generator(
+            jnp.zeros(shape, wide) if self.hamiltonian is None else matrix(self.hamiltonian),
+            matrices([matrix(operator) for operator in self.dissipators]),
+            matrices([operator for operator, _ in currents]),
+            settings([efficiency for _, efficiency in currents]),
+            matrices([matrix(counter.operator) for counter in self.counters]),
+            settings([counter.efficiency for counter in self.counters]),
+            settings([counter.dark_rate for counter in self.counters]),
+            settings([counter.local_oscillator for counter in self.counters], wide),
+        )
+
+
+def is_hermitian(matrix: Any) -> Any:
+    """Compared element by element, so that one large frequency hides no fault in a small one."""
+    size = abs(matrix) + abs(dagger(matrix))
+    allowed = INPUT_TOLERANCE * size + 16 * jnp.finfo(matrix.dtype).eps * size.max()
+    return (abs(matrix - dagger(matrix)) <= allowed).all()
+
+
+def finite_status(*arrays: Any) -> Any:
+    xp = array_module(arrays)
+    return worst(*(flag(Status.NOT_FINITE, ~xp.isfinite(array).all()) for array in arrays))
+
+
+def generator_status(generator: Generator) -> Any:
+    """Whether the operators at one instant make a valid master equation."""
+    return worst(
+        finite_status(*jax.tree.leaves(generator)),
+        flag(Status.NOT_HERMITIAN, ~is_hermitian(generator.hamiltonian)),
+        efficiency_status(generator.current_efficiencies),
+        efficiency_status(generator.counter_efficiencies),
+        dark_rate_status(generator.dark_rates),
+    )
+
+
+def as_density_matrix(initial: Any) -> Any:
+    """A ket or a density matrix as a density matrix of trace 1."""
+    xp = array_module(initial)
+    initial = xp.asarray(initial)
+    matrix = xp.outer(initial, initial.conj()) if initial.ndim == 1 else initial
+    return matrix / xp.trace(matrix)
+
+
+def state_status(initial: Any) -> Any:
+    xp = array_module(initial)
+    initial = np.asarray(initial) if xp is np else jax.lax.stop_gradient(initial)
+    if initial.ndim == 1:
+        valid = abs((abs(initial) ** 2).sum() - 1) <= INPUT_TOLERANCE
+    else:
+        lowest = xp.linalg.eigvalsh(xp.nan_to_num(initial))[0]
+        unit = abs(xp.trace(initial) - 1) <= INPUT_TOLERANCE
+        valid = unit & is_hermitian(initial) & (lowest >= -INPUT_TOLERANCE)
+    return flag(Status.NOT_A_STATE, ~valid)

@@ -1,0 +1,183 @@
+"""A quantum system under continuous measurement."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import diffrax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.models.detectors import AbstractDetector, Homodyne
+from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
+from qhtjax.models.modulated import as_array, as_operator, terms
+from qhtjax.models.quantum import equation, planning
+from qhtjax.models.quantum.equation import MasterEquation
+from qhtjax.models.quantum.variances import convert_variances
+from qhtjax.solvers.coordinates import to_coordinates, to_matrix
+from qhtjax.solvers.terms import Diffusion, Drift, refuse_counters
+from qhtjax.status import Status, enforce, flag
+from qhtjax.tracing import complex_dtype, is_concrete, real_dtype
+
+
+class QuantumModel(AbstractModel):
+    """A finite quantum system, the detectors that watch it, and what it loses unseen.
+
+    Its mean state follows `dρ/dt = -i[H, ρ] + Σ D[L]ρ`, summed over the operators of `detectors`
+    and `dissipators`. An operator is a NumPy, JAX, SciPy sparse, QuTiP or dynamiqs matrix, or a sum
+    with `Modulated` terms.
+
+    Args:
+        hamiltonian: H, with ħ = 1.
+        initial: A ket or a density matrix.
+        detectors: Any mix of `Homodyne`, `Heterodyne` and `Counter`.
+        dissipators: The jump operators that nobody observes.
+
+    >>> from qhtjax.operators import ground, sigma_minus, sigma_x
+    >>> atom = QuantumModel(
+    ...     hamiltonian=sigma_x, initial=ground, detectors=[Homodyne(sigma_minus, efficiency=0.8)]
+    ... )
+    >>> atom.dimension, atom.channels
+    (2, (1, 0))
+    """
+
+    hamiltonian: Any
+    initial: Array
+    detectors: tuple[AbstractDetector, ...]
+    dissipators: tuple[Any, ...]
+
+    def __init__(
+        self,
+        *,
+        hamiltonian: Any = None,
+        initial: Any,
+        detectors: Sequence[AbstractDetector] = (),
+        dissipators: Sequence[Any] = (),
+    ) -> None:
+        self.hamiltonian = (
+            None if hamiltonian is None else as_operator(hamiltonian, "`hamiltonian`")
+        )
+        initial = as_array(initial, "`initial`")
+        self.initial = initial[:, 0] if initial.shape[1:] == (1,) else initial
+        self.detectors = tuple(
+            [detectors] if isinstance(detectors, AbstractDetector) else detectors
+        )
+        if not isinstance(dissipators, Sequence) and np.ndim(dissipators) != 3:
+            raise ValueError("`dissipators` must be a list of operators.")
+        self.dissipators = tuple(as_operator(each, "Each of `dissipators`") for each in dissipators)
+
+    def __check_init__(self) -> None:
+        if not all(isinstance(detector, AbstractDetector) for detector in self.detectors):
+            raise ValueError(
+                "`detectors` takes `qht.Homodyne`, `qht.Heterodyne` and `qht.Counter` objects. "
+                "An operator that nobody observes belongs in `dissipators`."
+            )
+        shape = self.initial.shape
+        if not shape or not shape[0] or shape not in (shape[:1], shape[:1] * 2):
+            raise ValueError(f"`initial` must be a ket or a square matrix, not of shape {shape}.")
+        for matrix in self._matrices:
+            if matrix.shape != shape[:1] * 2:
+                raise ValueError(
+                    f"`initial` has {shape[0]} levels, but an operator has the shape "
+                    f"{matrix.shape}. All must act on the same space."
+                )
+            if is_concrete(matrix):
+                enforce(None, equation.finite_status(np.asarray(matrix)))
+        if is_concrete(self.initial):
+            enforce(None, equation.state_status(self.initial))
+        self._check_constant_hamiltonian()
+
+    def _check_constant_hamiltonian(self) -> None:
+        """One that is traced or depends on time is checked, at every bin, when it is used."""
+        parts = () if self.hamiltonian is None else terms(self.hamiltonian)
+        constant = all(not callable(p.coefficient) and not p.coefficient.ndim for p in parts)
+        if parts and constant and is_concrete(parts):
+            total = sum(np.asarray(p.coefficient) * np.asarray(p.operator) for p in parts)
+            total = np.asarray(total, complex_dtype(real_dtype(*(p.operator for p in parts))))
+            enforce(None, equation.finite_status(total))
+            enforce(None, flag(Status.NOT_HERMITIAN, ~equation.is_hermitian(total)))
+
+    @classmethod
+    def from_variances(
+        cls,
+        *,
+        c: Any,
+        Q: Any,
+        R: Any,
+        hamiltonian: Any = None,
+        initial: Any,
+        dissipators: Sequence[Any] = (),
+    ) -> "QuantumModel":
+        """A model in the notation of Eq. 5 of Tsang's "Continuous Quantum Hypothesis Testing".
+
+        The record is `dy = ⟨c + c†⟩/2 dt + noise` of variance `R dt`, of which `Q dt` is quantum
+        limited: `L = c/(2√Q)` and `η = Q/R`. For a vector record, `c` is a list, and `Q` and `R`
+        are numbers, vectors or covariance matrices. Convert records with `record.whiten(R)`.
+        """
+        measured, efficiencies, lost = convert_variances(c, Q, R)
+        return cls(
+            hamiltonian=hamiltonian,
+            initial=initial,
+            detectors=[
+                Homodyne(x, efficiency=e) for x, e in zip(measured, efficiencies, strict=True)
+            ],
+            dissipators=[*dissipators, *lost],
+        )
+
+    @property
+    def dimension(self) -> int:
+        return self.initial.shape[-1]
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        return len(self._equation.current_operators), len(self._equation.counters)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return real_dtype(self.initial, *self._matrices)
+
+    @property
+    def _equation(self) -> MasterEquation:
+        return MasterEquation(self.hamiltonian, self.dissipators, self.detectors, self.dimension)
+
+    @property
+    def _matrices(self) -> list[Any]:
+        return [term.operator for operator in self._equation.operators for term in terms(operator)]
+
+    def initial_state(self) -> Array:
+        return jnp.asarray(equation.as_density_matrix(self.initial), complex_dtype(self.dtype))
+
+    def plan(
+        self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool
+    ) -> AbstractStepper:
+        return planning.plan(self._equation, self.initial, clock, solver, dtype, max_counts, draws)
+
+    # The linear filtering equation df = 𝓛f dt + Σ 𝒞f dY, for diffrax. The likelihood is tr f.
+
+    def to_coordinates(self, state: Any = None) -> Array:
+        """The d² real coordinates of a ket or a density matrix; by default, of `initial`."""
+        state = self.initial if state is None else as_array(state, "`state`")
+        return jnp.asarray(to_coordinates(equation.as_density_matrix(state)), self.dtype)
+
+    def from_coordinates(self, coordinates: Array) -> Array:
+        """The matrices f of `(..., d²)` coordinates. Divide by the trace for the state."""
+        return to_matrix(jnp.asarray(coordinates))
+
+    def drift(self, time: Any, coordinates: Array, args: Any = None) -> Array:
+        """The Itô drift `𝓛f`."""
+        return Drift(self._equation)(time, coordinates)
+
+    def diffusion(self, time: Any, coordinates: Array, args: Any = None) -> Array:
+        """`𝒞f = √η(Lf + fL†)` for each current, as a `(d², currents)` matrix."""
+        return Diffusion(self._equation)(time, coordinates)
+
+    def terms(self, control: Any, *, stratonovich: bool = False) -> diffrax.MultiTerm:
+        """The equation as diffrax terms, driven by `control`, the path Y of shape `(currents,)`.
+
+        Set `stratonovich` for a Stratonovich solver such as `diffrax.Heun`.
+        """
+        refuse_counters(self.channels[1])
+        return diffrax.MultiTerm(
+            diffrax.ODETerm(Drift(self._equation, stratonovich)),
+            diffrax.ControlTerm(Diffusion(self._equation), control),
+        )

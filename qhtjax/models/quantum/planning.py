@@ -1,0 +1,138 @@
+"""Choosing how to run a quantum model: basis, representation, sub-steps and table sizes."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import numpy as np
+
+from qhtjax.models.interface import Clock
+from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, state_status
+from qhtjax.models.quantum.stepper import QuantumStepper
+from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
+from qhtjax.models.quantum.timeline import Timeline
+from qhtjax.solvers.bin_map import Structure
+from qhtjax.solvers.coordinates import to_coordinates
+from qhtjax.solvers.counts import likely_counts, may_overflow
+from qhtjax.solvers.exact import ExactMap
+from qhtjax.solvers.solver import AbstractBinSolver
+from qhtjax.solvers.splitting import Splitting
+from qhtjax.solvers.stock import Stock
+from qhtjax.solvers.survey import Survey
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import compiled, is_concrete, now
+
+_TABULATED = 16  # levels up to which maps are matrices
+_TABULATED_EACH_BIN = 6  # the same for maps that are rebuilt in every bin
+_ALL_LEVELS_MATTER = 6  # above this, the step is judged on the states that the run visits
+_MOST_DIRECT_COUNTS = 32
+
+_survey = compiled(Timeline.survey)
+_build = compiled(Timeline.build)
+
+
+def plan(
+    equation: MasterEquation,
+    initial: Any,
+    clock: Clock,
+    solver: Any,
+    dtype: Any,
+    max_counts: int | None,
+    draws: bool,
+) -> QuantumStepper:
+    """See `AbstractModel.plan`. Traced leaves are taken as general; concrete ones specialise."""
+    solver = Splitting() if solver is None else solver
+    solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver)
+    status = worst(state_status(initial), _coefficient_status(equation, clock))
+    powers = tuple(map(nilpotency, equation.current_operators))
+    state, basis = as_density_matrix(initial), measurement_basis(equation)
+    if basis is not None:
+        equation, state = equation.map_matrices(lambda x: rotate(x, basis)), rotate(state, basis)
+
+    timeline = Timeline(equation, clock if equation.varies else Clock(clock.dt, 1), np.dtype(dtype))
+    concrete = equation.is_concrete and is_concrete(timeline)
+    with now(concrete):
+        survey, valid = _survey(timeline)
+    if concrete:
+        survey, valid = jax.device_get((survey, valid))
+    status = worst(status, valid)
+    known = survey if concrete and not valid else None
+
+    limit = _TABULATED_EACH_BIN if equation.varies else _TABULATED
+    tabulate = equation.dimension <= (_TABULATED if isinstance(solver, ExactMap) else limit)
+    counters = len(equation.counters)
+    max_counts = _count_limit(solver.max_counts, max_counts, draws, known, counters, tabulate)
+    if draws and counters:
+        status = worst(
+            status, flag(Status.TOO_MANY_COUNTS, may_overflow(survey.clicks, max_counts))
+        )
+    diagonal = tuple(map(is_diagonal, equation.current_operators))
+    structure = Structure(equation.dimension, diagonal, powers, counters, max_counts, tabulate)
+
+    # The top levels of a large system would set a needlessly fine step, though nothing is there.
+    watch = equation.dimension > _ALL_LEVELS_MATTER and structure.currents > 0
+    if watch:
+        survey = dataclasses.replace(survey, error=0 * survey.error)
+    solver = solver.resolve(None if known is None else survey, structure, dtype)
+    status = worst(status, solver.status(survey, structure))
+
+    maps = None
+    if not equation.varies:
+        with now(concrete):
+            maps = _build(timeline, np.zeros((), np.int32), solver, structure)
+            maps = maps.pruned() if concrete else maps
+    coordinates = to_coordinates(state).astype(dtype)
+    sparse = maps is not None and concrete and is_concrete(state)
+    support = np.flatnonzero(coordinates) if sparse else range(state.size)
+    return QuantumStepper(
+        timeline=timeline,
+        maps=maps,
+        initial=coordinates,
+        basis=basis,
+        status=status,
+        strong=survey.strong & isinstance(solver, Splitting),
+        solver=solver,
+        structure=structure,
+        support=tuple(map(int, support)),
+        watch=watch,
+        precision=timeline.dtype,
+    )
+
+
+def _coefficient_status(equation: MasterEquation, clock: Clock) -> Any:
+    lengths = {len(x) for x in equation.coefficients if not callable(x) and x.ndim}
+    if not clock.piece and lengths - {int(clock.bins)}:
+        raise ValueError(
+            f"A coefficient array has {max(lengths - {int(clock.bins)})} values, but the run has "
+            f"{clock.bins} bins. Give one value for each bin; for a batch of models, use `jax.vmap`."
+        )
+    if not lengths:
+        return np.int32(Status.OK)
+    return flag(Status.OUT_OF_COEFFICIENTS, clock.first + clock.bins > min(lengths))
+
+
+def _count_limit(
+    asked: int | None,
+    given: int | None,
+    draws: bool,
+    survey: Survey | None,
+    counters: int,
+    tabulate: bool,
+) -> int:
+    """The most counts in a bin to prepare for."""
+    if not counters:
+        return 0
+    limit = max(asked or 1, given or 1)
+    if not asked and draws and survey is not None:
+        limit = max(limit, likely_counts(float(survey.clicks)))
+    elif not asked and (draws or given is None):
+        budget = 256 if tabulate else 8
+        fitting = (n for n in range(2, 33) if math.comb(n + counters, n) <= budget)
+        limit = max(limit, 2, *fitting)
+    if not tabulate and limit > _MOST_DIRECT_COUNTS:
+        raise ValueError(
+            f"A bin may hold {limit} counts, and the limit for a system this large is "
+            f"{_MOST_DIRECT_COUNTS}. Use a smaller `dt`."
+        )
+    return limit

@@ -1,0 +1,186 @@
+"""A quantum model prepared for one run."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.models.interface import AbstractStepper, NoiseShape
+from qhtjax.models.modulated import as_matrix
+from qhtjax.models.quantum.equation import is_hermitian
+from qhtjax.models.quantum.structure import rotate
+from qhtjax.models.quantum.timeline import Timeline
+from qhtjax.solvers import coordinates, rows
+from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
+from qhtjax.solvers.coordinates import dagger, functional, to_coordinates, to_matrix
+from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.solver import AbstractBinSolver
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import array_module, complex_dtype, is_concrete, is_differentiated
+
+_UNROLLED = 3  # levels up to which a state is a tuple of scalars
+
+
+class State(NamedTuple):
+    vector: Rows
+    visited: Array | None  # the sum of the states so far, if the step is to be judged on them
+
+
+class Readout(eqx.Module):
+    observables: Array
+    real: bool = eqx.field(static=True)
+
+    def __call__(self, state: State) -> Array:
+        vectors = rows.stack(state.vector).T
+        observables = jnp.asarray(self.observables)
+        real = vectors @ functional((observables + dagger(observables)) / 2).T
+        if self.real:
+            return real
+        return jax.lax.complex(
+            real, vectors @ functional((observables - dagger(observables)) / 2j).T
+        )
+
+
+class QuantumStepper(AbstractStepper):
+    """Filters a density matrix in real coordinates, in the given `basis`.
+
+    Attributes:
+        maps: The map of every bin, or `None` if it varies.
+        strong: Whether a current is drawn by a discrete choice, which has no derivative.
+        support: The coordinates of `initial` that may be non-zero.
+        watch: Whether `review` judges the step on the states visited.
+    """
+
+    timeline: Timeline
+    maps: AbstractBinMap | None
+    initial: Array
+    basis: Any
+    status: Any
+    strong: Any
+    solver: AbstractBinSolver = eqx.field(static=True)
+    structure: Structure = eqx.field(static=True)
+    support: tuple[int, ...] = eqx.field(static=True)
+    watch: bool = eqx.field(static=True)
+    precision: np.dtype = eqx.field(static=True)
+
+    @property
+    def max_counts(self) -> int:  # type: ignore[override]
+        return self.structure.max_counts
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.precision
+
+    @property
+    def varies(self) -> bool:
+        return self.maps is None
+
+    @property
+    def noise_shape(self) -> NoiseShape:
+        return NoiseShape(self.structure.currents, 2 + self.structure.currents, self.solver.steps)
+
+    @property
+    def footprint(self) -> int:
+        maps = self.maps or eqx.filter_eval_shape(self._build, np.zeros((), np.int32))
+        return self.structure.dimension**2 * maps.footprint
+
+    @property
+    def state_size(self) -> int:
+        return 2 * self.structure.dimension**2
+
+    def start(self, lanes: int, exposed: Any = None) -> State:
+        size, support = self.structure.dimension**2, self.support
+        if exposed is not None:
+            exposed = exposed.astype(complex_dtype(self.dtype))
+            vector = to_coordinates(
+                exposed if self.basis is None else rotate(exposed, self.basis)
+            ).T
+            support = tuple(range(size))
+        if self.structure.dimension <= _UNROLLED:
+            vector = self._reachable(
+                tuple(
+                    None
+                    if i not in support
+                    else jnp.full(lanes, self.initial[i], self.dtype)
+                    if exposed is None
+                    else vector[i]
+                    for i in range(size)
+                )
+            )
+        elif exposed is None:
+            vector = jnp.broadcast_to(self.initial[:, None], (size, lanes))
+        return State(vector, vector if self.watch else None)
+
+    def _reachable(self, vector: Rows) -> Rows:
+        """Write out the coordinates that can ever be non-zero. The others cost nothing."""
+        lane = jax.tree.leaves(vector)[0]
+        counts = (jax.ShapeDtypeStruct(lane.shape, jnp.int32),) * self.structure.counters
+        outcome = Outcome((lane,) * self.structure.currents, counts)
+        while any(row is None for row in vector):
+            after = jax.eval_shape(lambda *x: self.maps.absorb(*x)[0], vector, outcome)
+            before, vector = vector, rows.conform(vector, after)
+            if jax.tree.structure(vector) == jax.tree.structure(before):
+                break
+        return vector
+
+    def _build(self, bin: Array) -> AbstractBinMap:
+        return self.timeline.build(bin, self.solver, self.structure)
+
+    def prepare(self, bins: Array) -> AbstractBinMap | None:
+        return jax.vmap(self._build)(bins) if self.maps is None else None
+
+    def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
+        vector, log = (self.maps or shared).absorb(state.vector, outcome)
+        return State(rows.conform(vector, state.vector), state.visited), log
+
+    def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
+        return (self.maps or shared).draw(state.vector, noise)
+
+    def settle(self, state: State) -> tuple[State, Array]:
+        vector = coordinates.repair(state.vector) if self.solver.positive else state.vector
+        vector, log = coordinates.normalise(vector)
+        return State(vector, None if state.visited is None else state.visited + vector), log
+
+    def expose(self, state: State) -> Array:
+        matrices = to_matrix(rows.stack(state.vector).T)
+        return matrices if self.basis is None else rotate(matrices, dagger(self.basis))
+
+    def signals(self, state: State, edge: Array) -> Array:
+        timeline = self.timeline
+        operators = timeline.at_edge(edge).signals[timeline.equation.channel_order]
+        return Readout(operators, real=True)(state)
+
+    def readout(self, observables: Sequence[Any]) -> Callable[[State], Array]:
+        shape = (self.structure.dimension,) * 2
+        matrices = [as_matrix(each, "Each of `observables`") for each in observables]
+        if any(matrix.shape != shape for matrix in matrices):
+            raise ValueError(
+                f"Each of `observables` must have the shape {shape}, as the state has."
+            )
+        real = is_concrete(matrices) and all(is_hermitian(np.asarray(x)) for x in matrices)
+        if self.basis is not None:
+            matrices = [rotate(matrix, self.basis) for matrix in matrices]
+        stacked = array_module(matrices).asarray(matrices, complex_dtype(self.dtype))
+        return Readout(stacked.reshape(-1, *shape), real)
+
+    def review(self, state: State, drawn: bool) -> Array:
+        status = np.int32(Status.OK)
+        if drawn:
+            refused = self.strong & (is_differentiated(rows.stack(state.vector)) > 0)
+            status = flag(Status.STRONG_DERIVATIVE, refused)
+        if state.visited is None:
+            return jnp.asarray(status)
+        typical = to_matrix(coordinates.normalise(state.visited.sum(1, keepdims=True))[0][:, 0])
+        survey = self.timeline.survey(typical)[0]
+        return worst(status, self.solver.status(survey, self.structure))
+
+    def elementwise(self) -> "QuantumStepper | None":
+        if self.structure.dimension > _UNROLLED or self.maps is None or not self.maps.elementwise:
+            return None
+        unused: dict[str, Any] = dict.fromkeys(("timeline", "basis", "status", "strong"))
+        return dataclasses.replace(self, **unused)

@@ -1,0 +1,71 @@
+"""What the concrete operators of an equation reveal, whatever their coefficients."""
+
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+
+from qhtjax.models.modulated import terms
+from qhtjax.models.quantum.equation import MasterEquation
+from qhtjax.solvers.coordinates import dagger
+from qhtjax.tracing import complex_dtype, full_precision, is_concrete
+
+
+def _pattern(operator: Any) -> np.ndarray | None:
+    """Where `operator` can be non-zero, or `None` if it is traced."""
+    matrices = [term.operator for term in terms(operator)]
+    return np.any([np.asarray(x) != 0 for x in matrices], 0) if is_concrete(matrices) else None
+
+
+def is_diagonal(operator: Any) -> bool:
+    pattern = _pattern(operator)
+    return pattern is not None and pattern.sum() == pattern.diagonal().sum()
+
+
+def nilpotency(operator: Any) -> int:
+    """The first power of `operator` that its pattern makes zero, or 0 if there is none."""
+    pattern = _pattern(operator)
+    if pattern is None:
+        return 0
+    reached = np.ones(len(pattern), bool)
+    for power in range(1, len(pattern) + 1):
+        reached = pattern[:, reached].any(1)
+        if not reached.any():
+            return power
+    return 0
+
+
+def measurement_basis(equation: MasterEquation) -> np.ndarray | None:
+    """The eigenvectors of the first normal operator behind a current, unless it is diagonal.
+
+    In that basis its measurement is elementwise, and small populations keep their precision.
+    """
+    operators = equation.current_operators
+    if any(map(is_diagonal, operators)):
+        return None
+    for parts in map(terms, operators):
+        if len(parts) == 1 and is_concrete(parts[0].operator):
+            given = np.asarray(parts[0].operator)
+            matrix = given.astype(np.promote_types(given.dtype, float))
+            if np.array_equal(matrix, dagger(matrix)):
+                return np.linalg.eigh(matrix)[1]
+            triangle, basis = scipy.linalg.schur(matrix, output="complex")
+            if is_diagonal(_without_rounding(triangle, given.dtype)):
+                return basis
+    return None
+
+
+@full_precision
+def rotate(matrix: Any, basis: np.ndarray) -> Any:
+    """`matrix` in the given basis."""
+    if not is_concrete(matrix):
+        wide = complex_dtype(matrix.dtype)
+        return dagger(basis).astype(wide) @ matrix.astype(wide) @ basis.astype(wide)
+    return _without_rounding(dagger(basis) @ np.asarray(matrix) @ basis, matrix.dtype)
+
+
+def _without_rounding(matrix: np.ndarray, given: Any) -> np.ndarray:
+    """Zero what is only rounding, so that operators that commute still do so exactly."""
+    noise = max(2 * jnp.finfo(given).eps, 8 * len(matrix) * np.finfo(float).eps)
+    return np.where(abs(matrix) > float(noise) * abs(matrix).max(), matrix, 0)

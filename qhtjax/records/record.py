@@ -1,0 +1,167 @@
+"""A binned measurement record."""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+from jax import Array
+from jax.typing import ArrayLike
+
+from qhtjax.status import Status, enforce, flag, python_integer, python_number, worst
+from qhtjax.tracing import array_module, as_inexact, full_precision, is_concrete
+
+LARGEST_OUTLIER = 1e6  # in standard deviations of one bin's noise
+
+
+class Record(eqx.Module):
+    """What the detectors saw, in bins of width `dt` from the time `start`.
+
+    Args:
+        increments: Each current integrated over each bin, `dY = signal·dt + dW`, with shape
+            `(..., bins, currents)`. Leading axes are a batch; `(bins,)` is one channel.
+        counts: The clicks of each counter in each bin, with shape `(..., bins, counters)`.
+
+    >>> record = Record(dt=0.5, counts=[0, 2, 1, 0])
+    >>> record.bins, record.duration, record.rebin(2).counts.ravel().tolist()
+    (4, 2.0, [2, 1])
+    """
+
+    increments: Array | None
+    counts: Array | None
+    dt: float = eqx.field(static=True)
+    start: float = eqx.field(static=True)
+
+    def __init__(
+        self, *, dt: float, increments: Any = None, counts: Any = None, start: float = 0.0
+    ) -> None:
+        self.dt = python_number(dt, "dt")
+        self.start = python_number(start, "start", positive=False)
+        self.increments = _channels_last(increments, "`increments`")
+        self.counts = _channels_last(counts, "`counts`", whole=True)
+
+    def __check_init__(self) -> None:
+        shapes = {part.shape[:-1] for part in jax.tree.leaves(self)}
+        if not shapes:
+            raise ValueError("A record needs `increments`, `counts` or both.")
+        if len(shapes) > 1:
+            raise ValueError(
+                "`increments` and `counts` must agree in all but their last axis, but have the "
+                f"shapes {np.shape(self.increments)} and {np.shape(self.counts)}."
+            )
+        if 0 in shapes.pop():
+            raise ValueError("The record is empty: it needs at least one bin.")
+        if is_concrete(self):
+            enforce(None, self.status())
+
+    @classmethod
+    def unchecked(cls, *, dt: float, increments: Any, counts: Any, start: float) -> "Record":
+        """A record of arrays that qhtjax made itself, which are not read back to be checked."""
+        parts = increments, counts
+        stand_ins = jax.tree.map(lambda _: np.zeros(1), parts)
+        record = cls(dt=dt, increments=stand_ins[0], counts=stand_ins[1], start=start)
+        return jax.tree.unflatten(jax.tree.structure(record), jax.tree.leaves(parts))
+
+    @property
+    def batch_shape(self) -> tuple[int, ...]:
+        return jax.tree.leaves(self)[0].shape[:-2]
+
+    @property
+    def bins(self) -> int:
+        return jax.tree.leaves(self)[0].shape[-2]
+
+    @property
+    def duration(self) -> float:
+        return self.bins * self.dt
+
+    @property
+    def channels(self) -> tuple[int, int]:
+        """The number of currents and of counters."""
+        return (
+            0 if self.increments is None else self.increments.shape[-1],
+            0 if self.counts is None else self.counts.shape[-1],
+        )
+
+    def status(self) -> Any:
+        """`BAD_RECORD` for each member of the batch that holds a value no detector gives."""
+        xp = array_module(self)
+        valid = []
+        if self.increments is not None:
+            valid.append(abs(xp.asarray(self.increments)) <= LARGEST_OUTLIER * math.sqrt(self.dt))
+        if self.counts is not None:
+            counts = xp.asarray(self.counts)
+            valid.append((counts >= 0) & (counts == xp.round(counts)) & xp.isfinite(counts))
+        return worst(*(flag(Status.BAD_RECORD, ~part.all((-2, -1))) for part in valid))
+
+    def __getitem__(self, index: Any) -> "Record":
+        """Select from the batch."""
+        if not self.batch_shape:
+            raise IndexError("This is one record, not a batch. Use `window` to select bins.")
+        index = (*(index if isinstance(index, tuple) else (index,)), slice(None), slice(None))
+        return self._with(lambda part: part[index])
+
+    def window(self, first: int, stop: int | None = None) -> "Record":
+        """The bins `first:stop`, with their start time."""
+        first, stop, _ = slice(first, stop).indices(self.bins)
+        return self._with(lambda part: part[..., first:stop, :], shift=first * self.dt)
+
+    def rebin(self, factor: int) -> "Record":
+        """Merge every `factor` neighbouring bins into one."""
+        factor = python_integer(factor, "factor")
+        if self.bins % factor:
+            raise ValueError(
+                f"{factor} does not divide the record's {self.bins} bins. Trim it with `window`."
+            )
+        shape = (*self.batch_shape, self.bins // factor, factor)
+        return self._with(lambda part: part.reshape(*shape, part.shape[-1]).sum(-2), factor)
+
+    def whiten(self, R: ArrayLike) -> "Record":
+        """Convert increments `dy` whose noise has covariance `R·dt` to unit noise.
+
+        `R` is a number, a variance for each current, or a matrix, as in
+        `QuantumModel.from_variances`.
+        """
+        if self.increments is None:
+            raise ValueError("Only `increments` can be whitened, and this record has none.")
+        matrix = whitening(R, self.channels[0], "`R`").astype(self.increments.dtype)
+        increments = full_precision(operator.matmul)(self.increments, matrix.T)
+        return Record(dt=self.dt, increments=increments, counts=self.counts, start=self.start)
+
+    def _with(self, change: Callable, factor: int = 1, shift: float = 0.0) -> "Record":
+        increments, counts = jax.tree.map(change, (self.increments, self.counts))
+        dt, start = self.dt * factor, self.start + shift
+        return Record(dt=dt, increments=increments, counts=counts, start=start)
+
+
+def whitening(covariance: Any, channels: int, name: str) -> Any:
+    """The lower-triangular W with `W·covariance·Wᵀ = 1`. Numbers and vectors are diagonals."""
+    covariance = as_inexact(covariance, name)
+    xp = array_module(covariance)
+    if np.iscomplexobj(covariance) or covariance.shape not in ((), (channels,), (channels,) * 2):
+        raise ValueError(
+            f"{name} must be real, with shape (), ({channels},) or ({channels}, {channels})."
+        )
+    if covariance.ndim < 2:
+        covariance = xp.diag(xp.broadcast_to(covariance, (channels,)))
+    if xp is np and not (
+        np.allclose(covariance, covariance.T, atol=0) and np.linalg.eigvalsh(covariance)[0] > 0
+    ):
+        raise ValueError(f"{name} must be positive; as a matrix, symmetric and positive definite.")
+    return xp.linalg.inv(xp.linalg.cholesky(covariance))
+
+
+def _channels_last(values: Any, name: str, *, whole: bool = False) -> Any:
+    if values is None:
+        return None
+    if not isinstance(values, Array):
+        values = array_module(values).asarray(values)
+    if not (whole and values.dtype.kind in "iu"):
+        values = as_inexact(values, name)
+    if np.iscomplexobj(values):
+        raise ValueError(f"{name} must be real. Give I and Q as two channels.")
+    if values.ndim == 0:
+        raise ValueError(f"{name} must have the shape (..., bins, channels), not ().")
+    return values[:, None] if values.ndim == 1 else values

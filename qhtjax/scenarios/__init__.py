@@ -1,0 +1,6 @@
+"""Ready pairs of hypotheses `(h0, h1)`, built from public names only."""
+
+from qhtjax.scenarios.emitter import blinking_emitter
+from qhtjax.scenarios.rabi import rabi_frequency
+
+__all__ = ["blinking_emitter", "rabi_frequency"]

@@ -1,0 +1,81 @@
+"""What every solver builds: a map that absorbs one bin's outcome, and can draw one."""
+
+import abc
+import dataclasses
+from typing import NamedTuple, Self
+
+import equinox as eqx
+from jax import Array
+
+from qhtjax.solvers.rows import Rows
+
+
+class Outcome(NamedTuple):
+    """One bin of a record: for each channel, one value for each lane."""
+
+    currents: Rows  # dY/√dt
+    counts: Rows
+
+
+class Noise(NamedTuple):
+    """The random numbers of one bin: for each draw, one value for each lane.
+
+    Current k uses normal k. Uniform 0 draws the counts, uniform 1 the order of the stages, and
+    uniform 2 + k a strong current. With sub-steps, each draw has a leading axis over them.
+    """
+
+    normals: Rows
+    uniforms: Rows
+
+
+@dataclasses.dataclass(frozen=True)
+class Structure:
+    """What is known about an equation whatever the values of its parameters.
+
+    Attributes:
+        diagonal: For each current, whether its operator is diagonal.
+        nilpotency: For each current, the first power of its operator that is zero, or 0.
+        max_counts: The most counts, summed over counters, that one bin may hold.
+        tabulate: Whether maps are `(d², d²)` matrices. If not, operators act on the state.
+    """
+
+    dimension: int
+    diagonal: tuple[bool, ...]
+    nilpotency: tuple[int, ...]
+    counters: int
+    max_counts: int
+    tabulate: bool
+
+    @property
+    def currents(self) -> int:
+        return len(self.diagonal)
+
+
+class AbstractBinMap(eqx.Module):
+    """The linear, unnormalised map of one bin, on states in real coordinates."""
+
+    @abc.abstractmethod
+    def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        """The state after `outcome`, and the log of a factor taken out to keep it in range.
+
+        The factor times the ratio of the traces is the likelihood of `outcome`, relative to white
+        noise for the currents.
+        """
+
+    @abc.abstractmethod
+    def draw(self, state: Rows, noise: Noise) -> Outcome:
+        """An outcome distributed as `state` predicts."""
+
+    def pruned(self) -> Self:
+        """The same concrete map, without the work that its values make needless."""
+        return self
+
+    @property
+    def elementwise(self) -> bool:
+        """Whether unrolled states need nothing but elementwise operations."""
+        return False
+
+    @property
+    def footprint(self) -> int:
+        """About how many states' worth of memory one lane needs during a step."""
+        return 1

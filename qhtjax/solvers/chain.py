@@ -1,0 +1,128 @@
+"""One step of the splitting scheme: a chain of stages, averaged with its reverse."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from qhtjax.solvers import rows
+from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
+from qhtjax.solvers.coordinates import dagger, relative_weights, rescale, trace
+from qhtjax.solvers.counts import DirectCountsStage, tabulated_counts
+from qhtjax.solvers.currents import measure
+from qhtjax.solvers.generator import Generator
+from qhtjax.solvers.near_identity import norm
+from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.stages import AbstractStage, FlowStage, Taylor, tabulate
+
+Stages = tuple[AbstractStage, ...]
+
+
+class Chain(AbstractBinMap):
+    """Stages applied in turn.
+
+    A detector's outcome covers the whole step, so its stage cannot be halved as Strang splitting
+    would. Where the order of the stages matters, the mean of both orders gives second order and
+    is still completely positive and normalised.
+    """
+
+    forward: Stages
+    backward: Stages | None
+    order_matters: Array
+    structure: Structure = eqx.field(static=True)
+
+    def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        first, first_log = _run(self.forward, state, outcome)[:2]
+        if self.backward is None:
+            return first, first_log
+        second, second_log = _run(self.backward, state, outcome)[:2]
+        weights, shift = relative_weights((first_log, second_log), (trace(first), trace(second)))
+        mean = rows.add(rows.scale(first, weights[0] / 2), rows.scale(second, weights[1] / 2))
+        return mean, shift
+
+    def draw(self, state: Rows, noise: Noise) -> Outcome:
+        blank = Outcome((None,) * self.structure.currents, (None,) * self.structure.counters)
+        first = _run(self.forward, state, blank, noise)[2]
+        if self.backward is None:
+            return first
+        second = _run(self.backward, state, blank, noise)[2]
+        swap = noise.uniforms[1] < self.order_matters[0] / 2
+        return jax.tree.map(lambda a, b: jnp.where(swap, b, a), first, second)
+
+    def pruned(self) -> "Chain":
+        forward = tuple(stage.pruned() for stage in self.forward)
+        backward = None
+        if self.backward is not None and jax.device_get(self.order_matters)[0]:
+            backward = tuple(stage.pruned() for stage in self.backward)
+        return Chain(forward, backward, self.order_matters, self.structure)
+
+    @property
+    def elementwise(self) -> bool:
+        return all(stage.elementwise for stage in self.forward)
+
+    @property
+    def footprint(self) -> int:
+        return max(stage.footprint for stage in self.forward)
+
+
+def _run(
+    stages: Stages, state: Rows, outcome: Outcome, noise: Noise | None = None
+) -> tuple[Rows, Array, Outcome]:
+    """Apply the stages. Given `noise`, each first draws its own channels of `outcome`."""
+    logs, grown = [], False
+    for stage in stages:
+        if stage.measures and grown:  # two outliers in a row could overflow
+            state, log = rescale(state)
+            logs.append(log)
+        if noise is not None:
+            outcome = stage.draw(state, noise, outcome)
+        state, log = stage.apply(state, outcome)
+        logs.append(log)
+        grown |= stage.measures
+    state, log = rescale(state)
+    return state, rows.total((*logs, log)), outcome
+
+
+def split(generator: Generator, structure: Structure, taylor: Taylor) -> Chain:
+    """The chain for one step of `generator`.
+
+    Each current has a stage of its own. Everything else, the clicks included, is solved exactly.
+    """
+    rest = generator.flow(currents=False, clicks=False)
+    groups = [measure(operator, k, structure) for k, operator in enumerate(generator.measured)]
+    ends: list[AbstractStage] = []
+    order_matters = _order_matters(generator.measured)
+    if structure.counters:
+        clicks, most = generator.clicks, structure.max_counts
+        if structure.tabulate:
+            groups.insert(0, [tabulated_counts(rest, clicks, most)])
+        else:
+            longer = Taylor(taylor.steps, taylor.order + 2 * most)
+            groups.insert(0, [DirectCountsStage(rest, clicks, longer, most)])
+        order_matters = jnp.array(True)
+    elif groups:
+        ends = [FlowStage(rest.times(0.5), taylor)]
+    else:
+        groups = [[FlowStage(rest, taylor)]]
+
+    tables: dict = {}
+
+    def link(groups: list[list[AbstractStage]]) -> Stages:
+        stages = sum(groups, ends) + ends
+        return tuple(tabulate(stages, tables) if structure.tabulate else stages)
+
+    backward = link(groups[::-1]) if len(groups) > 1 else None
+    return Chain(link(groups), backward, order_matters.astype(generator.dtype)[None], structure)
+
+
+def _order_matters(operators: Array) -> Array:
+    """Whether some operator fails to commute with another one, or with another one's adjoint."""
+    count = len(operators)
+    operators = jax.lax.stop_gradient(operators)
+    left = operators[:, None]
+    sizes = norm(operators)
+    limit = 16 * jnp.finfo(operators.dtype).eps * sizes[:, None] * sizes[None, :]
+    clashes = [
+        norm(left @ x[None] - x[None] @ left) > limit for x in (operators, dagger(operators))
+    ]
+    return ((clashes[0] | clashes[1]) & ~jnp.eye(count, dtype=bool)).any()

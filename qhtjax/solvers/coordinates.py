@@ -1,0 +1,145 @@
+"""Density matrices in real coordinates.
+
+A d×d Hermitian matrix is stored as d² real numbers, row by row: populations on the diagonal, the
+real parts of the coherences above it, and their imaginary parts mirrored below it.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.solvers import rows
+from qhtjax.solvers.rows import Rows, each, take
+from qhtjax.tracing import array_module
+
+LARGEST_EXPONENT = 20.0  # caps the factor on a component that is exactly zero
+
+
+def dagger(operator: Any) -> Any:
+    return operator.conj().swapaxes(-1, -2)
+
+
+def to_coordinates(matrix: Any) -> Any:
+    """`(..., d, d)` Hermitian matrices to `(..., d²)` coordinates."""
+    xp = array_module(matrix)
+    packed = xp.triu(matrix.real) - xp.tril(matrix.imag, -1)
+    return packed.reshape(*matrix.shape[:-2], matrix.shape[-1] ** 2)
+
+
+def to_matrix(coordinates: Array) -> Array:
+    """`(..., d²)` coordinates to `(..., d, d)` Hermitian matrices."""
+    packed = coordinates.reshape(*coordinates.shape[:-1], *[math.isqrt(coordinates.shape[-1])] * 2)
+    below = jnp.tril(packed, -1)
+    return jax.lax.complex(jnp.triu(packed) + jnp.triu(packed, 1).mT, below.mT - below)
+
+
+def functional(observable: Array) -> Array:
+    """The vector whose product with a state's coordinates is `tr(observable·ρ)`, for Hermitian."""
+    doubled = 2 * observable - jnp.triu(jnp.tril(observable))
+    return to_coordinates(doubled)
+
+
+def superoperator(action: Callable[[Array], Array], dimension: int, dtype: Any) -> Array:
+    """The `(d², d²)` real matrix of a linear map that keeps matrices Hermitian."""
+    basis = to_matrix(jnp.eye(dimension**2, dtype=dtype))
+    return to_coordinates(jax.vmap(action)(basis)).T
+
+
+def act(action: Callable[[Array], Array], state: Rows) -> Rows:
+    """Apply a function of one density matrix to every lane."""
+    matrices = jax.vmap(action)(to_matrix(rows.stack(state).T))
+    return rows.unstack(to_coordinates(matrices).T, state)
+
+
+def populations(state: Rows) -> Rows:
+    return take(state, range(0, len(state), math.isqrt(len(state)) + 1))
+
+
+def trace(state: Rows) -> Array:
+    return rows.total(populations(state))
+
+
+def rescale(state: Rows) -> tuple[Rows, Array]:
+    """Bring the trace into [1, 2), and return the log of the factor taken out.
+
+    A power of two costs no division or logarithm and adds no rounding error. A trace that rounding
+    has made negative changes sign; one that is zero, because the record is forbidden, stays zero.
+    """
+    weight = trace(state)
+    exponent = rows.binary_exponent(weight)
+    factor = rows.power_of_two(-exponent, weight.dtype)
+    factor = jnp.where(weight < 0, -factor, factor)
+    return rows.scale(state, factor), rows.log_of_power(exponent, weight.dtype)
+
+
+def normalise(state: Rows) -> tuple[Rows, Array]:
+    """Bring the trace to 1, and return its log. A zero state stays zero, with a log of -inf."""
+    weight = trace(state)
+    safe = jnp.where(weight == 0, 1.0, weight)
+    return rows.scale(state, 1 / safe), jnp.where(weight == 0, -jnp.inf, jnp.log(safe))
+
+
+def relative_weights(log_weights: Rows, masses: Rows) -> tuple[Rows, Array]:
+    """`exp(log_weights - shift)` and `shift`, the largest log-weight of a non-zero mass."""
+    floor = -1e30
+    present = each(lambda mass, log: jnp.where(mass != 0, log, floor), masses, log_weights)
+    shift = rows.largest(present)
+    shift = jnp.where(shift > floor, shift, 0.0)
+    weights = each(
+        lambda log, shift: jnp.exp(jnp.minimum(log - shift, LARGEST_EXPONENT)),
+        log_weights,
+        rows.across(shift, log_weights),
+    )
+    return weights, shift
+
+
+def _indices(state: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """For each coordinate: its row, its column, and the coordinate across the diagonal."""
+    dimension = math.isqrt(len(state))
+    row, column = np.divmod(np.arange(len(state)), dimension)
+    return row, column, column * dimension + row
+
+
+def conjugate_by_diagonal(state: Rows, sizes: Rows, phases: Rows | None = None) -> Rows:
+    """`M ρ M†` for the diagonal `M = sizes·exp(i·phases)`, which differs from lane to lane."""
+    row, column, mirror = _indices(state)
+    state = each(
+        lambda x, left, right: x * left * right, state, *(take(sizes, i) for i in (row, column))
+    )
+    if phases is None:
+        return state
+    cos, sin = each(jnp.cos, phases), each(jnp.sin, phases)
+    turns = take(cos, row), take(sin, row), take(cos, column), take(sin, column)
+    return rows.add(
+        each(lambda x, a, b, c, d: x * (a * c + b * d), state, *turns),
+        each(lambda x, a, b, c, d: x * (a * d - b * c), take(state, mirror), *turns),
+    )
+
+
+@jax.custom_jvp
+def repair(state: Rows) -> Rows:
+    """Undo rounding that made a population negative or a coherence too large for its populations.
+
+    The maps are completely positive, so this changes only rounding errors, before a surprising
+    outcome can amplify them. Its derivative is therefore the identity.
+    """
+    row, column, mirror = _indices(state)
+    roots = each(lambda population: jnp.sqrt(jnp.abs(population)), populations(state))
+    is_population = rows.down(row == column, state)
+
+    def bound(x: Array, partner: Array, left: Array, right: Array, diagonal: Any) -> Array:
+        size, limit = jnp.sqrt(x * x + partner * partner), left * right
+        return jnp.where(diagonal, jnp.abs(x), jnp.where(size > limit, x * (limit / size), x))
+
+    operands = take(state, mirror), take(roots, row), take(roots, column), is_population
+    return each(bound, state, *operands)
+
+
+@repair.defjvp
+def _repair_derivative(primals: Any, tangents: Any) -> tuple[Rows, Rows]:
+    return repair(*primals), tangents[0]

@@ -1,0 +1,194 @@
+"""The exact map for the counts in a bin: the coefficient of zⁿ in `exp(𝓛 - 𝒥 + z𝒥)`."""
+
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import Array
+
+from qhtjax.solvers import rows
+from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.solvers.coordinates import populations, to_coordinates, to_matrix
+from qhtjax.solvers.generator import Flow
+from qhtjax.solvers.rows import Matrix, Rows
+from qhtjax.solvers.series import Powers, Series, expand, raised, rank
+from qhtjax.solvers.stages import AbstractStage, Taylor
+from qhtjax.tracing import forbid_derivative
+
+NEGLIGIBLE = 1e-10  # a chance of more counts in one bin that is below the noise's resolution
+_FEW = 8  # with no more maps than this, applying all of them beats looking one up
+
+_NO_DERIVATIVE = (
+    "A derivative through sampled clicks would be wrong: it misses how the parameters change "
+    "which clicks occur. Simulate outside the differentiated function, or on "
+    "`jax.lax.stop_gradient(model)`, and differentiate `log_likelihood` on that record."
+)
+
+
+def likely_counts(mean: float) -> int:
+    """The most counts worth preparing for, in a bin whose click rate is at most `mean`."""
+    counts = max(1, int(mean))
+    while scipy.special.gammainc(counts + 1, mean) > NEGLIGIBLE:
+        counts += 1 + counts // 16
+    return counts
+
+
+def may_overflow(mean: Array, max_counts: int) -> Array:
+    """Whether more than `max_counts` clicks in a bin are too likely to leave out."""
+    return mean > scipy.special.gammaincinv(max_counts + 1, 2 * NEGLIGIBLE).item()
+
+
+def count_powers(counters: int, max_counts: int) -> Powers:
+    return Powers(((counters, max_counts),))
+
+
+def tail_sums(values: Array) -> Array:
+    """Entry n is the sum of the entries from n on, added from the small end."""
+    return jax.lax.cumsum(values, reverse=True)
+
+
+def draw_counts(tails: Rows, uniform: Array, counters: int, max_counts: int) -> Rows:
+    """Draw counts, given each lane's `tail_sums` of the weights of all possible counts."""
+    tails = forbid_derivative(tails, _NO_DERIVATIVE)
+    level = rows.across(uniform * tails[0], tails)
+    reached = rows.each(lambda tail, level: jnp.where(level <= tail, 1, 0), tails, level)
+    index = rows.total(reached).astype(jnp.int32) - 1
+    if counters == 1:
+        return (index,)
+    exponents = count_powers(counters, max_counts).exponents.astype(np.int32)
+    return tuple(jnp.asarray(column)[index] for column in exponents.T)
+
+
+def count_weights(series: Series) -> Array:
+    """For each coefficient, the functional that gives the trace of its output."""
+    traces = jax.vmap(lambda matrix: populations(matrix).sum(0))(series.whole)
+    return traces * rows.power_of_two(series.exponents, traces.dtype)[:, None]
+
+
+class FewCountsStage(AbstractStage):
+    """A short table of maps, all applied, of which each lane keeps one."""
+
+    maps: tuple[Matrix, ...]
+    log_scales: Array
+    tails: Matrix
+    max_counts: int = eqx.field(static=True)
+
+    def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        index = rank(outcome.counts, self.max_counts)
+        result, log_scale = self.maps[0](state), self.log_scales[0]
+        for position, matrix in enumerate(self.maps[1:], 1):
+            result = rows.select(index == position, matrix(state), result)
+            log_scale = jnp.where(index == position, self.log_scales[position], log_scale)
+        return result, log_scale
+
+    def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
+        counts = draw_counts(
+            self.tails(state), noise.uniforms[0], len(outcome.counts), self.max_counts
+        )
+        return outcome._replace(counts=counts)
+
+    def pruned(self) -> "FewCountsStage":
+        maps = tuple(matrix.pruned() for matrix in self.maps)
+        return FewCountsStage(maps, self.log_scales, self.tails.pruned(), self.max_counts)
+
+    @property
+    def elementwise(self) -> bool:
+        return len(self.maps) == self.max_counts + 1  # one counter, whose count is its index
+
+
+class ManyCountsStage(AbstractStage):
+    """A long table of maps, in which each lane looks up its own."""
+
+    series: Series
+    tails: Array
+    max_counts: int = eqx.field(static=True)
+
+    def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        index = rank(outcome.counts, self.max_counts)
+        vectors = rows.stack(state).T
+        change = (self.series.entries[index] * vectors[:, None, :]).sum(-1)
+        kept = jnp.where(index[:, None] == 0, self.series.keep[None] * vectors, 0)
+        log_scale = rows.log_of_power(self.series.exponents[index], vectors.dtype)
+        return rows.unstack((change + kept).T, state), log_scale
+
+    def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
+        tails = self.tails @ rows.stack(state)
+        counts = draw_counts(tails, noise.uniforms[0], len(outcome.counts), self.max_counts)
+        return outcome._replace(counts=counts)
+
+    @property
+    def footprint(self) -> int:
+        size, coordinates = self.tails.shape[-2:]
+        return max(coordinates, size // coordinates)
+
+
+def tabulated_counts(quiet: Flow, clicks: list[Flow], max_counts: int) -> AbstractStage:
+    """The stage for `clicks`, between which the state follows `quiet`."""
+    powers = count_powers(len(clicks), max_counts)
+    powers.check_size(len(quiet.drift) ** 4, "Use a smaller `dt`, so that bins hold fewer counts.")
+    series = expand(quiet.matrix, [click.matrix for click in clicks], powers)
+    tails = tail_sums(count_weights(series))
+    if powers.size > _FEW:
+        return ManyCountsStage(series, tails, max_counts)
+    maps = Matrix(series.entries[0], series.keep), *map(Matrix, series.entries[1:])
+    log_scales = rows.log_of_power(series.exponents, tails.dtype)
+    return FewCountsStage(maps, log_scales, Matrix(tails), max_counts)
+
+
+class DirectCountsStage(AbstractStage):
+    """For systems too large for a table: evolve one state for each possible count.
+
+    State n is held times `n!/rate^n`, where `rate` bounds the click rate, to keep it in range.
+    """
+
+    quiet: Flow
+    clicks: list[Flow]
+    taylor: Taylor
+    max_counts: int = eqx.field(static=True)
+
+    @property
+    def _powers(self) -> Powers:
+        return count_powers(len(self.clicks), self.max_counts)
+
+    def _evolve(self, state: Rows) -> tuple[Array, Array]:
+        """The `(lanes, counts, d, d)` states, and the `(counts,)` logs of their scales."""
+        exponents, dtype = self._powers.exponents, self.quiet.weights.dtype
+        norms = jax.lax.stop_gradient(jnp.stack([click.norm for click in self.clicks]))
+        rates = jnp.where(norms > 0, norms, 1)
+
+        def change(states: Array) -> Array:
+            result = jax.vmap(self.quiet)(states)
+            for k, click in enumerate(self.clicks):
+                factor = (exponents[:, k].astype(dtype) / rates[k]).astype(states.dtype)
+                result += factor[:, None, None] * raised(self._powers, k, states, click)
+            return result
+
+        def evolve(matrix: Any) -> Array:
+            start = jnp.zeros((len(exponents), *matrix.shape), matrix.dtype).at[0].set(matrix)
+            return self.taylor.evolve(change, start)
+
+        log_factorials = scipy.special.gammaln(exponents + 1).sum(1).astype(dtype)
+        log_scales = exponents.astype(dtype) @ jnp.log(rates) - log_factorials
+        return jax.vmap(evolve)(to_matrix(rows.stack(state).T)), log_scales
+
+    def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        states, log_scales = self._evolve(state)
+        index = rank(outcome.counts, self.max_counts)
+        chosen = to_coordinates(states[jnp.arange(len(index)), index])
+        return rows.unstack(chosen.T, state), log_scales[index]
+
+    def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
+        states, log_scales = self._evolve(state)
+        weights = jnp.trace(states, axis1=2, axis2=3).real.T * jnp.exp(log_scales)[:, None]
+        counts = draw_counts(
+            tail_sums(weights), noise.uniforms[0], len(self.clicks), self.max_counts
+        )
+        return outcome._replace(counts=counts)
+
+    @property
+    def footprint(self) -> int:
+        return 4 * math.comb(len(self.clicks) + self.max_counts, self.max_counts)

@@ -1,0 +1,49 @@
+"""The interface through which a model uses a solver."""
+
+import abc
+from collections.abc import Callable
+from typing import Any, Self
+
+import equinox as eqx
+from jax import Array
+
+from qhtjax.solvers.bin_map import AbstractBinMap, Structure
+from qhtjax.solvers.generator import Generator
+from qhtjax.solvers.survey import Survey
+
+TOLERANCE = 0.02  # the relative error in a rate above which a step counts as too coarse
+
+
+class Bin(eqx.Module):
+    """The equation during one bin: `at(fraction)` gives it at that point, in units of the bin."""
+
+    at: Callable[[Any], Generator]
+    varies: bool = eqx.field(static=True)
+
+
+class AbstractBinSolver(eqx.Module):
+    """A way to turn an equation into the map of one bin. All its fields are static."""
+
+    max_counts: eqx.AbstractVar[int | None]
+
+    @abc.abstractmethod
+    def resolve(self, survey: Survey | None, structure: Structure, dtype: Any) -> Self:
+        """Fill in the open settings: from a concrete `survey`, or with defaults under tracing."""
+
+    @abc.abstractmethod
+    def status(self, survey: Survey, structure: Structure) -> Array:
+        """Whether the resolved settings suffice."""
+
+    @abc.abstractmethod
+    def build(self, bin: Bin, structure: Structure) -> AbstractBinMap:
+        """The map of `bin`."""
+
+    @property
+    def steps(self) -> int:
+        """The sub-steps in a bin, each of which draws noise of its own."""
+        return 1
+
+    @property
+    def positive(self) -> bool:
+        """Whether its maps keep states positive, so that anything else is rounding to repair."""
+        return True

@@ -1,0 +1,162 @@
+"""The default solver."""
+
+import dataclasses
+import math
+from typing import Any, ClassVar
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from qhtjax.solvers.bin_map import AbstractBinMap, Outcome, Structure
+from qhtjax.solvers.chain import split
+from qhtjax.solvers.coordinates import to_matrix, trace
+from qhtjax.solvers.near_identity import LARGEST_NORM
+from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
+from qhtjax.solvers.stages import TAYLOR_REACH, Taylor
+from qhtjax.solvers.substeps import Lattice, Substeps
+from qhtjax.solvers.survey import Survey, survey
+from qhtjax.solvers.terms import Drift
+from qhtjax.status import Status, enforce, flag, python_integer, worst
+from qhtjax.tracing import full_precision
+
+_AUTOMATIC_COST = 250_000  # plain steps a bin, above which sub-steps must be asked for
+_MOST_EDGES = 2**22  # plain steps side by side, for one trajectory
+_MOST_SUBSTEPS = 4096
+_MOST_TAYLOR_STEPS = 10_000
+
+
+class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
+    """Second-order splitting that keeps states positive and likelihoods normalised.
+
+    It is exact for counters alone, with any number of counts in a bin, and for currents that
+    commute with the dynamics. It also works inside `diffrax.diffeqsolve`, on `model.terms`.
+
+    Args:
+        substeps: Steps in a bin. By default, as many as `tolerance` needs; under tracing, 1.
+            Too few raise an error.
+        tolerance: The largest estimated relative error in a rate. It falls as `dt²`.
+        max_counts: The most counts in one bin, over all counters. By default, what the record
+            holds or the model can give.
+        taylor_steps: For systems too large to tabulate, the steps in which an exponential is
+            applied. By default, as many as are needed; under tracing, 1.
+    """
+
+    substeps: int | None = eqx.field(static=True, default=None, kw_only=True)
+    tolerance: float = eqx.field(static=True, default=TOLERANCE, kw_only=True)
+    max_counts: int | None = eqx.field(static=True, default=None, kw_only=True)
+    taylor_steps: int | None = eqx.field(static=True, default=None, kw_only=True)
+    _taylor_order: int = eqx.field(static=True, default=0, kw_only=True, repr=False)
+    _jump: int = eqx.field(static=True, default=2, kw_only=True, repr=False)
+
+    term_structure: ClassVar = diffrax.MultiTerm[tuple[diffrax.ODETerm, diffrax.AbstractTerm]]
+    interpolation_cls: ClassVar = diffrax.LocalLinearInterpolation
+
+    def __check_init__(self) -> None:
+        for name in ("substeps", "max_counts", "taylor_steps"):
+            value = getattr(self, name)
+            if value is not None and python_integer(value, name) is not value:
+                raise ValueError(f"`{name}` must be a Python int, not {value!r}.")
+        if not self.tolerance > 0:
+            raise ValueError(f"`tolerance` must be positive, not {self.tolerance}.")
+
+    @property
+    def steps(self) -> int:
+        return self.substeps or 1
+
+    def resolve(self, survey: Survey | None, structure: Structure, dtype: Any) -> "Splitting":
+        steps, jump = self.steps, self._jump
+        if survey is not None:
+            needed = math.ceil(math.sqrt((survey.error + survey.variation) / self.tolerance))
+            steps = self.substeps or max(1, needed)
+            jump = min(2, round(float(survey.jump) / math.sqrt(steps))) if steps > 1 else 0
+        if steps > 1:
+            self._check_cost(_lattice(steps, jump, structure))
+        taylor = Taylor(1, 0)
+        if not structure.tabulate and survey is None:
+            taylor = Taylor.covering(math.inf, dtype, self.taylor_steps or 1)
+        elif not structure.tabulate and survey is not None:
+            size = _exponent_norm(float(survey.norm), steps, structure)
+            if size > _MOST_TAYLOR_STEPS * TAYLOR_REACH:
+                raise ValueError(Status.TOO_STIFF.message)
+            taylor = Taylor.covering(size, dtype, self.taylor_steps)
+        return dataclasses.replace(
+            self, substeps=steps, taylor_steps=taylor.steps, _taylor_order=taylor.order, _jump=jump
+        )
+
+    def _check_cost(self, lattice: Lattice) -> None:
+        fits = lattice.steps <= _MOST_SUBSTEPS and lattice.edges_a_step <= _MOST_EDGES
+        if fits and (self.substeps or lattice.cost <= _AUTOMATIC_COST):
+            return
+        insist = f" To pay for them, pass `solver=qht.Splitting(substeps={lattice.steps})`."
+        raise ValueError(
+            f"`dt` is too coarse: {lattice.steps:,} sub-steps would cost as much as "
+            f"{lattice.cost:.2g} plain steps a bin. Use a `dt` {lattice.steps:,} times smaller, a "
+            f"rotating frame, or, for a weak measurement, `solver=qht.ExactMap()`.{insist * fits}"
+        )
+
+    def status(self, survey: Survey, structure: Structure) -> Array:
+        size = _exponent_norm(survey.norm, self.steps, structure)
+        reach = LARGEST_NORM if structure.tabulate else TAYLOR_REACH * (self.taylor_steps or 1)
+        coarse = survey.error + survey.variation > self.tolerance * self.steps**2
+        return worst(flag(Status.TOO_COARSE, coarse), flag(Status.TOO_STIFF, ~(size <= reach)))
+
+    def build(self, bin: Bin, structure: Structure) -> AbstractBinMap:
+        taylor = Taylor(self.taylor_steps or 1, self._taylor_order)
+
+        def step(index: Any) -> AbstractBinMap:
+            generator = bin.at((index + 0.5) / self.steps).per_step(1 / self.steps)
+            return split(generator, structure, taylor)
+
+        if self.steps == 1:
+            return step(0)
+        steps = jax.vmap(step)(jnp.arange(float(self.steps))) if bin.varies else step(0)
+        return Substeps(steps, _lattice(self.steps, self._jump, structure), bin.varies)
+
+    # What follows is diffrax's solver interface.
+
+    def order(self, terms: Any) -> int:
+        return 2
+
+    def strong_order(self, terms: Any) -> float:
+        return 0.5  # an increment alone says no more about a path, for a general equation
+
+    def init(self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any) -> None:
+        return None
+
+    def func(self, terms: Any, t0: Any, y0: Any, args: Any) -> Any:
+        return terms.vf(t0, y0, args)
+
+    @full_precision
+    def step(
+        self, terms: Any, t0: Any, t1: Any, y0: Any, args: Any, solver_state: Any, made_jump: Any
+    ) -> tuple[Array, None, dict, None, Any]:
+        leaves = jax.tree.leaves(terms, is_leaf=lambda node: isinstance(node, Drift))
+        drifts = [leaf for leaf in leaves if isinstance(leaf, Drift)]
+        if not drifts:
+            raise ValueError("`Splitting` needs the terms from `model.terms(control)`.")
+        dt, increments = terms.contr(t0, t1)
+
+        def at(fraction: Any) -> Any:
+            return drifts[0].equation.generator(t0 + fraction * dt, y0.dtype).per_step(dt)
+
+        currents, dimension = len(increments), math.isqrt(len(y0))
+        structure = Structure(dimension, (False,) * currents, (0,) * currents, 0, 0, dimension <= 6)
+        solver = self.resolve(None, structure, y0.dtype)
+        typical = to_matrix(y0 / trace(y0)) if dimension > 6 else None
+        y0 = enforce(y0, solver.status(survey(at(0.5), typical), structure))
+        outcome = Outcome(tuple((increments / jnp.sqrt(dt)).astype(y0.dtype)[:, None]), ())
+        state, log = solver.build(Bin(at, varies=True), structure).absorb(y0[:, None], outcome)
+        y1 = state[:, 0] * jnp.exp(log[0])
+        return y1, None, {"y0": y0, "y1": y1}, None, diffrax.RESULTS.successful
+
+
+def _lattice(steps: int, jump: int, structure: Structure) -> Lattice:
+    return Lattice(steps, structure.currents, structure.counters, structure.max_counts, jump)
+
+
+def _exponent_norm(norm: Any, steps: int, structure: Structure) -> Any:
+    """The norm in the largest exponential: currents alone sit between two half steps."""
+    return norm / steps / (2 if structure.currents and not structure.counters else 1)

@@ -1,0 +1,106 @@
+"""diffrax's own SDE solvers, taking one step a bin."""
+
+from typing import Any, ClassVar
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from qhtjax.solvers import rows
+from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
+from qhtjax.solvers.coordinates import functional, rescale, trace
+from qhtjax.solvers.generator import Generator
+from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
+from qhtjax.solvers.survey import Survey
+from qhtjax.solvers.terms import Diffusion, Drift, refuse_counters
+from qhtjax.status import Status, flag
+
+_LARGEST_NORM = 0.5  # of one step's Lindbladian
+
+
+class Stock(AbstractBinSolver):
+    """A diffrax solver, given the Itô or the Stratonovich equation as it requires."""
+
+    solver: diffrax.AbstractSolver = eqx.field(static=True)
+    max_counts: ClassVar[None] = None
+
+    def __check_init__(self) -> None:
+        solver = self.solver
+        calculus = diffrax.AbstractItoSolver | diffrax.AbstractStratonovichSolver
+        additive = isinstance(solver, diffrax.AbstractSRK) and solver.tableau.is_additive_noise()
+        if additive or not isinstance(solver, calculus):
+            raise ValueError(
+                "`solver` must be `qht.Splitting()`, `qht.ExactMap()` or a diffrax SDE solver for "
+                f"multiplicative noise, such as `diffrax.Heun()`, not {solver!r}."
+            )
+
+    @property
+    def positive(self) -> bool:
+        return False
+
+    def resolve(self, survey: Survey | None, structure: Structure, dtype: Any) -> "Stock":
+        refuse_counters(structure.counters)
+        return self
+
+    def status(self, survey: Survey, structure: Structure) -> Array:
+        coarse = (survey.norm > _LARGEST_NORM) | (survey.variation > TOLERANCE)
+        return flag(Status.TOO_COARSE, coarse)
+
+    def build(self, bin: Bin, structure: Structure) -> "StockMap":
+        return StockMap(_Frozen(bin.at(0.5)), self.solver)
+
+
+class _Frozen(eqx.Module):
+    """An equation that keeps its mid-bin value."""
+
+    value: Generator
+
+    def generator(self, time: Any, dtype: Any) -> Generator:
+        return self.value
+
+
+class _Straight(diffrax.AbstractPath):
+    """The record within a bin. Its Lévy area is unknown, so it takes its mean value, zero."""
+
+    increments: Array
+    t0: ClassVar[float] = 0.0
+    t1: ClassVar[float] = 1.0
+
+    def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
+        increments = self.increments * (t0 if t1 is None else t1 - t0)
+        if use_levy:
+            return diffrax.SpaceTimeLevyArea(t1 - t0, increments, jnp.zeros_like(increments))
+        return increments
+
+
+class StockMap(AbstractBinMap):
+    equation: _Frozen
+    solver: diffrax.AbstractSolver = eqx.field(static=True)
+
+    def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        vectors = rows.stack(state)
+        drift = Drift(self.equation, isinstance(self.solver, diffrax.AbstractStratonovichSolver))
+        start, end = jnp.arange(2, dtype=vectors.dtype)
+
+        def step(vector: Array, increments: Array) -> Array:
+            noise = diffrax.ControlTerm(Diffusion(self.equation), _Straight(increments))
+            terms = diffrax.MultiTerm(diffrax.ODETerm(drift), noise)
+            memory = self.solver.init(terms, start, end, vector, None)
+            return self.solver.step(terms, start, end, vector, None, memory, False)[0]
+
+        currents = jnp.asarray(outcome.currents, vectors.dtype).reshape(-1, vectors.shape[1])
+        vectors = jax.vmap(step, 1, 1)(vectors, currents)
+        result, log = rescale(vectors)
+        return rows.unstack(result, state), jnp.where(trace(vectors) > 0, log, jnp.nan)
+
+    def draw(self, state: Rows, noise: Noise) -> Outcome:
+        vectors = rows.stack(state)
+        means = functional(self.equation.value.signals) @ vectors / trace(vectors)[None]
+        return Outcome(tuple(mean + x for mean, x in zip(means, noise.normals, strict=True)), ())
+
+    @property
+    def footprint(self) -> int:
+        return 8

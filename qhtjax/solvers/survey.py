@@ -1,0 +1,83 @@
+"""How hard one step of an equation is. Solvers choose their settings from this, and check them."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from qhtjax.solvers.coordinates import dagger
+from qhtjax.solvers.currents import is_strong
+from qhtjax.solvers.generator import Generator
+from qhtjax.solvers.near_identity import norm
+
+
+class Survey(eqx.Module):
+    """Dimensionless sizes for one bin; for an equation that varies, the largest over the bins.
+
+    Attributes:
+        norm: A bound on the norm of the Lindbladian with its clicks.
+        clicks: A bound on the mean number of clicks.
+        signal: A bound on the mean of a current, in units of its noise.
+        strong: Whether some current is drawn as a discrete mixture.
+        error: The relative error of splitting the currents from the other dynamics.
+        jump: By how much, in units of its noise, the dynamics make a current's mean jump.
+        variation: The relative error of taking time-dependent coefficients at the middle.
+    """
+
+    norm: Array
+    clicks: Array
+    signal: Array
+    strong: Array
+    error: Array
+    jump: Array
+    variation: Array
+
+
+def survey(generator: Generator, typical: Array | None = None) -> Survey:
+    """Size up one step, for the `typical` density matrix or else for the fully mixed one."""
+    generator, typical = jax.lax.stop_gradient((generator, typical))
+    if typical is None:
+        typical = generator.identity / generator.dimension
+    zero = jnp.zeros((), generator.dtype)
+    measured = generator.measured
+    clicks = norm(generator.signals[len(measured) :].sum(0))
+    error, jump = jax.vmap(lambda operator: _splitting(generator, operator, typical))(measured)
+    return Survey(
+        norm=generator.flow(clicks=False).norm + clicks,
+        clicks=clicks,
+        signal=2 * jnp.max(norm(measured), initial=zero),
+        strong=jax.vmap(is_strong)(measured).any(),
+        error=jnp.max(error, initial=zero),
+        jump=jnp.max(jump, initial=zero),
+        variation=zero,
+    )
+
+
+def _splitting(generator: Generator, operator: Array, typical: Array) -> tuple[Array, Array]:
+    """The error and the jump for one measured operator. Both vanish if it is conserved."""
+    flow = generator.flow()
+
+    def size(matrix: Array) -> Array:
+        squared = typical.conj() * (dagger(matrix) @ matrix + matrix @ dagger(matrix))
+        return jnp.sqrt(jnp.abs(squared.sum().real))
+
+    def ratio(top: Array, bottom: Array) -> Array:
+        return jnp.where(size(bottom) > 0, size(top) / size(bottom), 0)
+
+    def above_rounding(matrix: Array, scale: Array) -> Array:
+        limit = 16 * jnp.finfo(matrix.dtype).eps * scale * norm(operator)
+        return jnp.where(norm(matrix) > limit, matrix, 0)
+
+    def jump_by(other: Array) -> Array:
+        commutator = above_rounding(operator @ other - other @ operator, norm(other))
+        return 2 * ratio(operator @ commutator - commutator @ operator, commutator)
+
+    # The signal is taken at one instant of the bin, which misses its curvature: by the midpoint
+    # rule, or by the trapezoid rule where the clicks take the whole bin before or after it.
+    curvature = flow.adjoint(above_rounding(flow.adjoint(operator), flow.norm))
+    centred = operator - (typical.conj() * operator).sum() * generator.identity
+    rule = 12 if len(generator.counters) else 24
+    # A strong measurement also tells when within the bin the signal jumped, and slows a drive.
+    others = jnp.concatenate([generator.hamiltonian[None], flow.jumps, dagger(generator.currents)])
+    jump = jax.vmap(jump_by)(others).max()
+    return jnp.maximum(ratio(curvature, centred) / rule, (jump / 2) ** 4 / 48), jump

@@ -1,0 +1,52 @@
+"""The linear filtering equation in real coordinates, as pure functions for diffrax."""
+
+from typing import Any, Protocol
+
+import equinox as eqx
+import jax
+from jax import Array
+
+from qhtjax.solvers.coordinates import to_coordinates, to_matrix
+from qhtjax.solvers.generator import Generator, back_action
+from qhtjax.tracing import full_precision
+
+
+class Equation(Protocol):
+    def generator(self, time: Any, dtype: Any) -> Generator: ...
+
+
+def refuse_counters(counters: int) -> None:
+    if counters:
+        raise ValueError(
+            "diffrax's terms and stock solvers cannot handle the clicks of a `Counter`. Use "
+            "`qht.filter` or `qht.simulate` with the default solver or `qht.ExactMap()`."
+        )
+
+
+class Drift(eqx.Module):
+    """The coefficient of dt: `𝓛ρ` in the Itô equation, `(𝓛 - ½Σ𝒞²)ρ` in the Stratonovich one."""
+
+    equation: Equation
+    stratonovich: bool = eqx.field(static=True, default=False)
+
+    @full_precision
+    def __call__(self, time: Any, state: Array, args: Any = None) -> Array:
+        generator, matrix = self.equation.generator(time, state.dtype), to_matrix(state)
+        refuse_counters(len(generator.counters))
+        change = generator.flow()(matrix)
+        if self.stratonovich:
+            for kick in map(back_action, generator.measured):
+                change -= kick(kick(matrix)) / 2
+        return to_coordinates(change)
+
+
+class Diffusion(eqx.Module):
+    """The coefficient of each current's dY, `𝒞ρ = √η(Lρ + ρL†)`, as a `(d², currents)` matrix."""
+
+    equation: Equation
+
+    @full_precision
+    def __call__(self, time: Any, state: Array, args: Any = None) -> Array:
+        generator, matrix = self.equation.generator(time, state.dtype), to_matrix(state)
+        refuse_counters(len(generator.counters))
+        return to_coordinates(jax.vmap(lambda x: back_action(x)(matrix))(generator.measured)).T

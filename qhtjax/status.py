@@ -1,0 +1,155 @@
+"""What can go wrong in a run, and how it reaches the user inside and outside `jit`."""
+
+import enum
+import functools
+import math
+import numbers
+from typing import Any, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qhtjax.tracing import array_module, is_concrete
+
+T = TypeVar("T")
+
+
+class Status(enum.IntEnum):
+    """The `.status` of a result. Where several apply, the highest, the root cause, is given."""
+
+    OK = 0
+    IMPOSSIBLE_RECORD = 1
+    STRONG_DERIVATIVE = 2
+    BREAKDOWN = 3
+    TOO_COARSE = 4
+    TOO_STIFF = 5
+    TOO_MANY_COUNTS = 6
+    BAD_RECORD = 7
+    OUT_OF_COEFFICIENTS = 8
+    BAD_PROBABILITY = 9
+    BAD_DARK_RATE = 10
+    BAD_EFFICIENCY = 11
+    NOT_A_STATE = 12
+    NOT_HERMITIAN = 13
+    NOT_FINITE = 14
+
+    @property
+    def message(self) -> str:
+        """The problem and its fix."""
+        return _MESSAGES[self]
+
+
+_MESSAGES = {
+    Status.OK: "No problem.",
+    Status.IMPOSSIBLE_RECORD: (
+        "Every hypothesis forbids this record, so they cannot be compared on it. Check the "
+        "record, or give the counters a `dark_rate`."
+    ),
+    Status.STRONG_DERIVATIVE: (
+        "A derivative through this simulation would be wrong: one bin measures so strongly that "
+        "its outcome is a discrete choice. Use a smaller `dt`, or simulate first and then "
+        "differentiate `log_likelihood` on that record."
+    ),
+    Status.BREAKDOWN: (
+        "The solver broke down: a bin was too strong a measurement or too far an outlier for it. "
+        "Use the default solver or a smaller `dt`, or raise the `order` of `ExactMap`."
+    ),
+    Status.TOO_COARSE: (
+        "`dt` is too coarse for the solver. Use a smaller `dt`, or pass "
+        "`solver=qht.Splitting(substeps=n)` with a larger n, or `solver=qht.ExactMap()`."
+    ),
+    Status.TOO_STIFF: (
+        "The model changes too much in one bin. Check that its rates and `dt` use one unit of "
+        "time. Use a rotating frame or a smaller `dt`; for a large traced model, raise "
+        "`solver=qht.Splitting(taylor_steps=n)`."
+    ),
+    Status.TOO_MANY_COUNTS: (
+        "A bin can hold more counts than the solver prepared for. Pass "
+        "`solver=qht.Splitting(max_counts=n)` with a larger n, or use a smaller `dt`."
+    ),
+    Status.BAD_RECORD: (
+        "The record holds NaN, infinity, a count that is not a whole number from 0 up, or an "
+        "increment above 1e6·√dt. Remove or repair those bins, and scale currents to unit noise."
+    ),
+    Status.OUT_OF_COEFFICIENTS: (
+        "The stream has run past the end of a coefficient array. Give one value for every bin, "
+        "or a function of time."
+    ),
+    Status.BAD_PROBABILITY: (
+        "Priors must be at least 0 and sum to 1, costs must be positive, and thresholds and "
+        "log-likelihoods must not be NaN."
+    ),
+    Status.BAD_DARK_RATE: "A `dark_rate` must be at least 0.",
+    Status.BAD_EFFICIENCY: "An `efficiency` must lie in [0, 1].",
+    Status.NOT_A_STATE: (
+        "`initial` is not a state. Give a ket of norm 1, or a Hermitian density matrix of trace 1 "
+        "with no negative eigenvalue."
+    ),
+    Status.NOT_HERMITIAN: (
+        "The `hamiltonian` is not Hermitian. Add the conjugate of each term, and put decay in "
+        "`dissipators` or `detectors`."
+    ),
+    Status.NOT_FINITE: "The model holds NaN or infinity. Check its operators and coefficients.",
+}
+
+
+def flag(status: Status, bad: Any) -> Any:
+    """`status` where `bad` holds, else `OK`, as an integer array."""
+    return array_module(bad).where(bad, np.int32(status), np.int32(Status.OK))
+
+
+def worst(*statuses: Any) -> Any:
+    """The root cause among `statuses`, elementwise."""
+    return functools.reduce(array_module(statuses).maximum, statuses, np.int32(Status.OK))
+
+
+def enforce(value: T, status: Any) -> T:
+    """Return `value`, or raise: now if `status` is concrete, else when `value` is computed."""
+    if is_concrete(status):
+        if code := int(np.max(status, initial=0)):
+            raise ValueError(Status(code).message)
+        return value
+    code = jnp.max(status)
+    one = eqx.branched_error_if(jnp.int32(1), code > 0, code, [each.message for each in Status])
+    # A product keeps the check alive when only a derivative of `value` is used.
+    return jax.tree.map(lambda leaf: leaf * one.astype(leaf.dtype), value)
+
+
+def conclude(value: T, status: Any, throw: bool) -> T:
+    """Raise on a bad `status` or, with `throw=False`, turn the members that have one into NaN.
+
+    The axes of `status` are the leading axes of every floating-point leaf of `value`.
+    """
+    if throw:
+        return enforce(value, status)
+
+    def spoil(leaf: Any) -> Any:
+        if not eqx.is_inexact_array(leaf):
+            return leaf
+        bad = jnp.reshape(status > 0, status.shape + (1,) * (leaf.ndim - status.ndim))
+        return jnp.where(bad, jnp.nan, leaf)
+
+    return jax.tree.map(spoil, value)
+
+
+def python_number(value: Any, name: str, *, positive: bool = True) -> float:
+    """`value` as a finite Python float."""
+    if not is_concrete(value):
+        raise ValueError(f"`{name}` must be a Python number, not a traced value: make it static.")
+    if np.ndim(value) or np.asarray(value).dtype.kind not in "fiu":
+        raise ValueError(f"`{name}` must be a number, not {value!r}.")
+    if not math.isfinite(value) or (positive and value <= 0):
+        raise ValueError(f"`{name}` must be {'positive and ' * positive}finite, not {value}.")
+    return float(value)
+
+
+def python_integer(value: Any, name: str, *, least: int = 1) -> int:
+    """`value` as a Python int. Whole floats such as 1e6 are welcome."""
+    number = value
+    if not isinstance(value, numbers.Integral):
+        number = python_number(value, name, positive=False)
+    if number != int(number) or number < least:
+        raise ValueError(f"`{name}` must be a whole number from {least} up, not {value}.")
+    return int(number)

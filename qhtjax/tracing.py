@@ -1,0 +1,101 @@
+"""Working with JAX's transformations: what is known now, compilation, and derivative guards."""
+
+import contextlib
+import functools
+from collections.abc import Callable
+from types import ModuleType
+from typing import Any, NoReturn, ParamSpec, TypeVar
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def is_concrete(*trees: Any) -> bool:
+    """Whether every leaf has a value now, so that Python may branch on it."""
+    return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
+
+
+def is_staging() -> bool:
+    """Whether operations are being recorded for later, as under `jit`, instead of run."""
+    return not is_concrete(jax.lax.neg(np.int32(0)))
+
+
+def now(concrete: bool) -> contextlib.AbstractContextManager:
+    """If `concrete`, a context in which compiled functions run at once, even under `jit`."""
+    return jax.core.eval_context() if concrete else contextlib.nullcontext()
+
+
+def array_module(*trees: Any) -> ModuleType:
+    """NumPy for concrete values, which stay concrete and compile nothing; else `jax.numpy`."""
+    return np if is_concrete(*trees) else jnp
+
+
+def as_inexact(value: Any, name: str) -> Any:
+    """`value` as a floating-point or complex array that is concrete if `value` is."""
+    try:
+        array = value if isinstance(value, Array) else array_module(value).array(value)
+    except (TypeError, ValueError) as error:
+        raise ValueError(f"{name} must be a number or a rectangular array of numbers.") from error
+    if jnp.issubdtype(array.dtype, jnp.inexact):
+        return array
+    if array.dtype.kind not in "biu":
+        raise ValueError(f"{name} must hold numbers, not {type(value).__name__}.")
+    return array_module(array).asarray(array, dtype=float)
+
+
+def real_dtype(*arrays: Any) -> np.dtype:
+    """The working precision: float64 if JAX allows it and an input has it, else float32."""
+    double = any(jnp.finfo(array.dtype).bits == 64 for array in arrays)
+    return np.dtype(jax.dtypes.canonicalize_dtype(np.float64 if double else np.float32))
+
+
+def complex_dtype(dtype: Any) -> np.dtype:
+    """The complex type with the precision of `dtype`."""
+    return np.promote_types(dtype, np.complex64)
+
+
+def full_precision(function: Callable[P, T]) -> Callable[P, T]:
+    """Keep the matrix products in `function` out of TF32 and bfloat16."""
+
+    @functools.wraps(function)
+    def wrapped(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.default_matmul_precision("highest"):
+            return function(*args, **kwargs)
+
+    return wrapped
+
+
+def compiled(function: Callable[P, T]) -> Callable[P, T]:
+    """Compile `function` with full-precision products. Arguments other than arrays are static."""
+    return eqx.filter_jit(full_precision(function))
+
+
+def forbid_derivative(value: T, message: str) -> T:
+    """Return `value`, but raise `message` if a derivative flows through it."""
+
+    @jax.custom_jvp
+    def identity(value: T) -> T:
+        return value
+
+    @identity.defjvp
+    def refuse(primals: Any, tangents: Any) -> NoReturn:
+        raise ValueError(message)
+
+    return identity(value)
+
+
+@jax.custom_jvp
+def is_differentiated(value: Array) -> Array:
+    """1.0 while a derivative flows through `value`, else 0.0."""
+    return jnp.zeros(())
+
+
+@is_differentiated.defjvp
+def _while_differentiated(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    return jnp.ones(()), jnp.zeros(())
