@@ -9,10 +9,11 @@ import numpy as np
 from jax import Array
 
 from qhtjax.decision.estimates import Estimate, proportion, weighted_sum
-from qhtjax.engine.chunks import on_host, progress_bar
+from qhtjax.engine.chunks import progress_bar
 from qhtjax.engine.kernel import choose_backend
 from qhtjax.engine.monte_carlo import Tally, Test, count_errors
 from qhtjax.engine.noise import check_key
+from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
 from qhtjax.models.interface import AbstractModel, Clock, check_models
 from qhtjax.status import Status, conclude, enforce, flag, python_integer, python_number, worst
@@ -93,8 +94,9 @@ def error_probabilities(
         throw: If `False`, a bad model gives NaN and a `.status` instead of raising.
 
     >>> import jax, qhtjax as qht
+    >>> h0, h1 = qht.scenarios.rabi_frequency()
     >>> errors = qht.error_probabilities(
-    ...     *qht.scenarios.rabi_frequency(), key=jax.random.key(0), dt=0.1, duration=10, trajectories=4000
+    ...     h0, h1, key=jax.random.key(0), dt=0.1, duration=10, trajectories=4000
     ... )
     >>> bool(errors.bayes_error.low < errors.bayes_error.value < errors.bayes_error.high < 0.5)
     True

@@ -10,7 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.engine.chunks import Layout, call, each_chunk, lay_out, on_host, progress_bar
+from qhtjax.engine.chunks import Layout, each_chunk, lay_out, progress_bar
 from qhtjax.engine.loop import (
     AbstractProposal,
     Draw,
@@ -23,8 +23,10 @@ from qhtjax.engine.loop import (
     sweep,
 )
 from qhtjax.engine.noise import Count, trajectory_keys
+from qhtjax.engine.tuning import as_one_routine, call, on_host
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import compiled
 
 _MOST_NUMBERS = 2**33  # in the results of one call
 
@@ -115,7 +117,7 @@ def run_batch(
 
     with progress_bar(count, progress and layout.chunk < count) as bar:
         chunks = list(each_chunk(run, count, layout.chunk, bar))
-    return chunks[0] if layout.chunk == count else call(_join, chunks, count)
+    return chunks[0] if layout.chunk == count else _join(chunks, count)
 
 
 def _numbers_kept(steppers: Steppers, schedule: Schedule, wanted: Wanted) -> int:
@@ -125,6 +127,7 @@ def _numbers_kept(steppers: Steppers, schedule: Schedule, wanted: Wanted) -> int
     return steppers[0].state_size + edge * (schedule.segments + 1) + schedule.bins * wanted.record
 
 
+@compiled
 def _join(chunks: list[Results], count: int) -> Results:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *chunks)
 
@@ -137,6 +140,7 @@ def _run_chunk(
     resume: Track | None,
     layout: Layout,
     bounds: Array,
+    tuned: bool,
 ) -> Results:
     main = steppers[0]
 
@@ -150,14 +154,17 @@ def _run_chunk(
         )
 
     def run_tile(members: Array) -> Results:
-        tracks = start_tracks(steppers, layout.tile)
-        if resume is not None:
-            exposed, log_likelihood = jax.tree.map(lambda leaf: leaf[members], resume)
-            tracks = (Track(main.start(layout.tile, exposed), log_likelihood),)
         proposal = source.proposal(members)
-        tracks, saved, outcomes = sweep(
-            steppers, tracks, schedule, proposal, observe, wanted.record
-        )
+
+        def run() -> tuple[Tracks, Saved, Outcome | None]:
+            tracks = start_tracks(steppers, layout.tile)
+            if resume is not None:
+                exposed, log_likelihood = jax.tree.map(lambda leaf: leaf[members], resume)
+                tracks = (Track(main.start(layout.tile, exposed), log_likelihood),)
+            return sweep(steppers, tracks, schedule, proposal, observe, wanted.record)
+
+        plain = not (wanted.readout or wanted.states or wanted.signals or resume)
+        tracks, saved, outcomes = as_one_routine(run, steppers, tuned and plain)
         increments = counts = None
         if outcomes and outcomes.currents:
             increments = jnp.stack(

@@ -2,21 +2,17 @@
 
 import collections
 import concurrent.futures
-import functools
 import os
 from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
-import equinox as eqx
 import jax
 import tqdm
 
 from qhtjax.engine.loop import Steppers
-from qhtjax.tracing import compiled, full_precision, is_concrete, is_staging
+from qhtjax.engine.tuning import on_cpu
 
 T = TypeVar("T")
-
-_WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
 class Layout(NamedTuple):
@@ -30,13 +26,8 @@ class Layout(NamedTuple):
         return self.tile * self.tiles
 
 
-def _on_cpu() -> bool:
-    device = jax.config.jax_default_device or jax.default_backend()
-    return getattr(device, "platform", device) == "cpu"
-
-
 def _workers() -> int:
-    if not _on_cpu():
+    if not on_cpu():
         return 1
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
@@ -46,8 +37,8 @@ def lay_out(
 ) -> Layout:
     """Plan for `count` trajectories, each of which keeps `kept` numbers until its tile ends."""
     footprint = sum(stepper.footprint for stepper in steppers)
-    if _on_cpu():
-        widest = 4096 if any(stepper.varies for stepper in steppers) else 256
+    if on_cpu():
+        widest = 4096 if any(stepper.varies for stepper in steppers) else 512
         tile, work = min(widest, 2**17 // footprint, 2**24 // max(kept, 1)), 2**29
     else:
         tile, work = 2**27 // (8 * footprint + kept), 2**37
@@ -61,33 +52,6 @@ def lay_out(
     if needed * tile_work > work >> 6:
         chunks = -(-chunks // _workers()) * _workers()
     return Layout(tile, -(-needed // chunks))
-
-
-def on_host(*inputs: Any) -> bool:
-    """Whether a call can be driven from Python, chunk by chunk, instead of being traced whole."""
-    return is_concrete(inputs) and not is_staging()
-
-
-@functools.cache
-def _compile(function: Callable, wide: bool) -> Callable:
-    if not wide:
-        return compiled(function)
-    return eqx.filter_jit(full_precision(function), compiler_options=_WIDE_VECTORS)
-
-
-@functools.cache
-def _has_wide_vectors() -> bool:
-    """Whether this XLA knows the option, which is not part of JAX's stable interface."""
-    try:
-        jax.jit(lambda: 0, compiler_options=_WIDE_VECTORS).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
-
-
-def call(function: Callable[..., T], *args: Any) -> T:
-    """Run `function` compiled: with tuned options if it is the outermost call, else nested."""
-    return _compile(function, on_host(args) and _on_cpu() and _has_wide_vectors())(*args)
 
 
 def each_chunk(run: Callable[[int], T], count: int, chunk: int, progress: tqdm.tqdm) -> Iterator[T]:

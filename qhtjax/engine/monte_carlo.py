@@ -1,4 +1,4 @@
-"""Monte Carlo of ln Λ: one pass simulates a hypothesis, runs both filters and keeps only tallies."""
+"""Monte Carlo of ln Λ: one pass simulates a hypothesis, runs both filters and keeps tallies."""
 
 import functools
 from typing import Any, NamedTuple
@@ -12,9 +12,10 @@ from jax import Array
 
 from qhtjax.engine import kernel
 from qhtjax.engine.batch import review, start_tracks
-from qhtjax.engine.chunks import call, each_chunk, lay_out, on_host
+from qhtjax.engine.chunks import each_chunk, lay_out
 from qhtjax.engine.loop import Draw, Schedule, Steppers, Tracks, sweep
 from qhtjax.engine.noise import Count, Words, trajectory_keys
+from qhtjax.engine.tuning import as_one_routine, call, on_host
 from qhtjax.status import Status, enforce, flag, worst
 from qhtjax.tracing import forbid_derivative
 
@@ -96,10 +97,13 @@ def _run_chunk(
     span: tuple[Count, Count, Count],
     tile: int,
     backend: str,
+    tuned: bool,
 ) -> Tally:
     """The trajectories from `span[0]` up to `span[1]`, in `span[2]` tiles."""
     start, stop, tiles = span
-    log_ratios = kernel.log_ratios if backend == "kernel" else _log_ratios
+    log_ratios = (
+        kernel.log_ratios if backend == "kernel" else functools.partial(_log_ratios, tuned=tuned)
+    )
 
     def run_tile(_: Any, carry: tuple[Count, Tally]) -> tuple[Count, Tally]:
         first, tally = carry
@@ -129,12 +133,18 @@ def _run_chunk(
     return jax.lax.fori_loop(np.uint32(0), tiles.low, run_tile, (start, empty))[1]
 
 
-def _log_ratios(steppers: Steppers, schedule: Schedule, keys: Words) -> tuple[Array, Array]:
+def _log_ratios(
+    steppers: Steppers, schedule: Schedule, keys: Words, tuned: bool
+) -> tuple[Array, Array]:
     """The `(edges, lanes)` evidence for the first stepper, which draws, and each lane's status."""
 
     def observe(tracks: Tracks, edge: Array) -> Array:
         return tracks[0].log_likelihood.minus(tracks[1].log_likelihood)
 
-    tracks = start_tracks(steppers, len(keys[0]))
-    tracks, ratios, _ = sweep(steppers, tracks, schedule, Draw(keys), observe)
+    def run() -> tuple[Tracks, Array]:
+        return sweep(steppers, start_tracks(steppers, len(keys[0])), schedule, Draw(keys), observe)[
+            :2
+        ]
+
+    tracks, ratios = as_one_routine(run, steppers, tuned)
     return ratios, review(steppers, tracks, drawn=False)

@@ -19,7 +19,7 @@ class Filtered(eqx.Module):
     Attributes:
         times: `(edges,)`, the saved bin edges.
         states: `(..., edges, d, d)`. Zero from a bin that the model forbids onwards.
-        expectations: `(..., edges, observables)`. Real if the observables are concrete and Hermitian.
+        expectations: `(..., edges, observables)`, real for concrete Hermitian observables.
         signals: `(..., edges, channels)`, the predicted currents and click rates, in the order
             of the detectors.
         running_log_likelihood: `(..., edges)`.

@@ -24,7 +24,7 @@ class Simulation(eqx.Module):
         record: What the detectors saw, or `None` if there are none or it was not saved.
         times: `(edges,)`, the saved bin edges.
         states: `(..., edges, d, d)`, each given its record so far.
-        expectations: `(..., edges, observables)`. Real if the observables are concrete and Hermitian.
+        expectations: `(..., edges, observables)`, real for concrete Hermitian observables.
     """
 
     record: Record | None

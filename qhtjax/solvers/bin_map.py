@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import itertools
 from typing import NamedTuple, Self
 
 import equinox as eqx
@@ -35,6 +36,7 @@ class Structure:
     Attributes:
         diagonal: For each current, whether its operator is diagonal.
         nilpotency: For each current, the first power of its operator that is zero, or 0.
+        detectors: For each current, the number of the detector that gives it.
         max_counts: The most counts, summed over counters, that one bin may hold.
         tabulate: Whether maps are `(d², d²)` matrices. If not, operators act on the state.
     """
@@ -42,6 +44,7 @@ class Structure:
     dimension: int
     diagonal: tuple[bool, ...]
     nilpotency: tuple[int, ...]
+    detectors: tuple[int, ...]
     counters: int
     max_counts: int
     tabulate: bool
@@ -49,6 +52,11 @@ class Structure:
     @property
     def currents(self) -> int:
         return len(self.diagonal)
+
+    @property
+    def channels_by_detector(self) -> list[range]:
+        firsts = sorted({self.detectors.index(detector) for detector in self.detectors})
+        return [range(*pair) for pair in itertools.pairwise([*firsts, self.currents])]
 
 
 class AbstractBinMap(eqx.Module):

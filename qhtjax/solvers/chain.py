@@ -3,6 +3,7 @@
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from qhtjax.solvers import rows
@@ -86,12 +87,13 @@ def _run(
 def split(generator: Generator, structure: Structure, taylor: Taylor) -> Chain:
     """The chain for one step of `generator`.
 
-    Each current has a stage of its own. Everything else, the clicks included, is solved exactly.
+    Each detector of currents has its own stages. The rest, with the clicks, is solved exactly.
     """
     rest = generator.flow(currents=False, clicks=False)
-    groups = [measure(operator, k, structure) for k, operator in enumerate(generator.measured)]
+    measured = generator.measured
+    groups = [measure(measured, each, structure) for each in structure.channels_by_detector]
     ends: list[AbstractStage] = []
-    order_matters = _order_matters(generator.measured)
+    order_matters = _order_matters(measured, np.array(structure.detectors))
     if structure.counters:
         clicks, most = generator.clicks, structure.max_counts
         if structure.tabulate:
@@ -115,9 +117,8 @@ def split(generator: Generator, structure: Structure, taylor: Taylor) -> Chain:
     return Chain(link(groups), backward, order_matters.astype(generator.dtype)[None], structure)
 
 
-def _order_matters(operators: Array) -> Array:
-    """Whether some operator fails to commute with another one, or with another one's adjoint."""
-    count = len(operators)
+def _order_matters(operators: Array, detectors: np.ndarray) -> Array:
+    """Whether some operator fails to commute with another detector's, or with its adjoint."""
     operators = jax.lax.stop_gradient(operators)
     left = operators[:, None]
     sizes = norm(operators)
@@ -125,4 +126,4 @@ def _order_matters(operators: Array) -> Array:
     clashes = [
         norm(left @ x[None] - x[None] @ left) > limit for x in (operators, dagger(operators))
     ]
-    return ((clashes[0] | clashes[1]) & ~jnp.eye(count, dtype=bool)).any()
+    return ((clashes[0] | clashes[1]) & (detectors[:, None] != detectors[None, :])).any()

@@ -1,4 +1,4 @@
-"""The measurement of one current during one step, with nothing else going on.
+"""The measurement of one detector's currents during one step, with nothing else going on.
 
 For the outcome `u` of an operator L, the state is conjugated by
 
@@ -6,13 +6,15 @@ For the outcome `u` of an operator L, the state is conjugated by
 
 where S is the mean of `M†M` without that last factor, over a standard normal `u`. One Kraus
 operator keeps states positive, and S makes the likelihood integrate to exactly 1. M is exact for
-a normal L, where S = 1, and of second order for any other.
+a normal L, where S = 1, and of second order for any other. The two currents of a heterodyne
+detector share one M, with sums over both in the exponents.
 
 Only `exp(uL)` depends on the outcome. The three stages here compute it for a diagonal L, for a
 nilpotent L, and for any L. They agree to rounding.
 """
 
 import functools
+from operator import itemgetter
 from typing import Any
 
 import equinox as eqx
@@ -32,6 +34,7 @@ from qhtjax.solvers.near_identity import (
     inverse_root,
     norm,
     repeat,
+    taylor_change,
     taylor_order,
 )
 from qhtjax.solvers.rows import Matrix, Rows, across, down, each
@@ -258,40 +261,58 @@ def _square(matrices: Array, times: Array) -> tuple[Array, Array]:
     )[:2]
 
 
-def _fixed_factors(operator: Array) -> tuple[NearIdentity, NearIdentity, Array]:
-    """The factors of M(u) before and after `exp(uL)`, and the mean effect of what follows."""
-    exponents = jnp.stack([-dagger(operator) @ operator / 4, -operator @ operator / 2])
-    both = jax.lax.map(exponential, exponents)
-    decay, centring = (jax.tree.map(lambda leaf, i=i: leaf[i], both) for i in range(2))
-    survival = decay @ decay
+def _fixed_factors(operators: Array) -> tuple[NearIdentity, NearIdentity, list[Array]]:
+    """The factors of M before and after the `exp(uL)`, and the mean effect of what follows each."""
+    damping = -(dagger(operators) @ operators).sum(0, keepdims=True) / 4
+    together = jax.lax.map(exponential, jnp.concatenate([damping, -operators @ operators / 2]))
+    decay, *centrings = (jax.tree.map(itemgetter(i), together) for i in range(len(operators) + 1))
 
-    def jump(change: Array, inverse: Array) -> tuple[Array, None]:
-        return dagger(operator) @ (survival.whole + change) @ operator * inverse, None
+    def add_jumps(effect: NearIdentity, jump: Array) -> tuple[NearIdentity, NearIdentity]:
+        change = taylor_change(lambda x: dagger(jump) @ x @ jump, effect.whole, _JUMP_TERMS)
+        return (NearIdentity(effect.entries + change, effect.keep),) * 2
 
-    inverses = (1 / np.arange(_JUMP_TERMS, 0, -1)).astype(operator.dtype)
-    jumped = jax.lax.scan(jump, jnp.zeros_like(operator), inverses)[0]
-    effect = NearIdentity(survival.entries + jumped, survival.keep)
-    return decay @ inverse_root(decay @ effect @ decay), decay @ centring, effect.whole
+    total, later = jax.lax.scan(add_jumps, decay @ decay, operators, reverse=True)
+    effects, centring = [total.whole], centrings[0]
+    for index, next_centring in enumerate(centrings[1:], 1):
+        effect = jax.tree.map(itemgetter(index), later)
+        effects.append((centring.dagger @ effect @ centring).whole)
+        centring = next_centring @ centring
+    return decay @ inverse_root(decay @ total @ decay), decay @ centring, effects
 
 
-def measure(operator: Array, channel: int, structure: Structure) -> list[AbstractStage]:
-    """The stages that measure `operator`, in the order in which they act."""
-    if structure.diagonal[channel]:
-        values = jnp.diagonal(operator)
-        moments = _moments(jnp.diag(values), jnp.eye(len(values), dtype=values.dtype))
-        mixture = Mixture.of(2 * values.real, is_strong(jnp.diag(values)))
-        return [DiagonalStage(values.real, values.imag, moments, mixture, channel)]
+def measure(measured: Array, channels: range, structure: Structure) -> list[AbstractStage]:
+    """The stages of one detector, in the order in which they act.
 
-    nilpotency, weak, extra = structure.nilpotency[channel], operator, None
-    if not nilpotency:
-        active = is_strong(operator)
-        weak = jnp.where(active, 0, operator)
-        damping = jnp.where(active, -(operator + dagger(operator)) @ operator / 2, 0)
-        signals, basis = jnp.linalg.eigh(jax.lax.stop_gradient(operator + dagger(operator)))
-        extra = Strong(damping, basis, Mixture.of(signals, active))
-    before, after, effect = _fixed_factors(weak)
-    moments, degree = _moments(weak, effect), 2 * (nilpotency - 1)
-    middle: AbstractStage = GeneralStage(operator, moments, extra, channel)
-    if structure.tabulate and 0 <= degree <= _HIGHEST_DEGREE:
-        middle = NilpotentStage(Matrix(back_action(operator).matrix), moments, degree, channel)
-    return [ConjugationStage(before), middle, ConjugationStage(after)]
+    Its `channels` select operators from `measured` that are multiples of each other.
+    """
+    operators = measured[channels.start : channels.stop]
+    if structure.diagonal[channels.start]:
+        return [_diagonal(jnp.diagonal(x), k) for x, k in zip(operators, channels, strict=True)]
+
+    nilpotency = structure.nilpotency[channels.start]
+    strong = jnp.array(False) if nilpotency else jax.vmap(is_strong)(operators).any()
+    weak = jnp.where(strong, 0, operators)
+    before, after, effects = _fixed_factors(weak)
+    stages: list[AbstractStage] = [ConjugationStage(before)]
+    for index, channel in enumerate(channels):
+        matrix, moments = operators[index], _moments(weak[index], effects[index])
+        degree = 2 * (nilpotency - 1)
+        if structure.tabulate and 0 <= degree <= _HIGHEST_DEGREE:
+            kick = Matrix(back_action(matrix).matrix)
+            stages.append(NilpotentStage(kick, moments, degree, channel))
+        else:
+            extra = None if nilpotency else _strong(matrix, strong)
+            stages.append(GeneralStage(matrix, moments, extra, channel))
+    return [*stages, ConjugationStage(after)]
+
+
+def _diagonal(values: Array, channel: int) -> DiagonalStage:
+    moments = _moments(jnp.diag(values), jnp.eye(len(values), dtype=values.dtype))
+    mixture = Mixture.of(2 * values.real, is_strong(jnp.diag(values)))
+    return DiagonalStage(values.real, values.imag, moments, mixture, channel)
+
+
+def _strong(matrix: Array, active: Array) -> Strong:
+    signal = matrix + dagger(matrix)
+    signals, basis = jnp.linalg.eigh(jax.lax.stop_gradient(signal))
+    return Strong(jnp.where(active, -signal @ matrix / 2, 0), basis, Mixture.of(signals, active))

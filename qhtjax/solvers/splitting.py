@@ -137,15 +137,17 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
         drifts = [leaf for leaf in leaves if isinstance(leaf, Drift)]
         if not drifts:
             raise ValueError("`Splitting` needs the terms from `model.terms(control)`.")
+        equation: Any = drifts[0].equation
         dt, increments = terms.contr(t0, t1)
 
         def at(fraction: Any) -> Any:
-            return drifts[0].equation.generator(t0 + fraction * dt, y0.dtype).per_step(dt)
+            return equation.generator(t0 + fraction * dt, y0.dtype).per_step(dt)
 
-        currents, dimension = len(increments), math.isqrt(len(y0))
-        structure = Structure(dimension, (False,) * currents, (0,) * currents, 0, 0, dimension <= 6)
+        sources, dimension = equation.current_sources, math.isqrt(len(y0))
+        general, small = (False,) * len(sources), dimension <= 6
+        structure = Structure(dimension, general, (0,) * len(sources), sources, 0, 0, small)
         solver = self.resolve(None, structure, y0.dtype)
-        typical = to_matrix(y0 / trace(y0)) if dimension > 6 else None
+        typical = None if small else to_matrix(y0 / trace(y0))
         y0 = enforce(y0, solver.status(survey(at(0.5), typical), structure))
         outcome = Outcome(tuple((increments / jnp.sqrt(dt)).astype(y0.dtype)[:, None]), ())
         state, log = solver.build(Bin(at, varies=True), structure).absorb(y0[:, None], outcome)

@@ -108,7 +108,7 @@ def _edges(lattice: Lattice) -> tuple[Edges, Edges | None, Edges]:
 
 
 class Substeps(AbstractBinMap):
-    """`step` is the map of one sub-step or, if the equation `varies`, of each along a first axis."""
+    """`step` is the map of one sub-step or, if the equation `varies`, of each one, stacked."""
 
     step: AbstractBinMap
     lattice: Lattice = eqx.field(static=True)

@@ -62,6 +62,12 @@ class MasterEquation(eqx.Module):
         return [each.operator for each in self.current_detectors for _ in range(each.currents)]
 
     @property
+    def current_sources(self) -> tuple[int, ...]:
+        """For each current, the number of its detector."""
+        detectors = enumerate(self.current_detectors)
+        return tuple(number for number, each in detectors for _ in range(each.currents))
+
+    @property
     def channel_order(self) -> np.ndarray:
         """For each channel in the detectors' order, its place among currents and then counters."""
         counted = [

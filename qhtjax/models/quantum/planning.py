@@ -68,7 +68,15 @@ def plan(
             status, flag(Status.TOO_MANY_COUNTS, may_overflow(survey.clicks, max_counts))
         )
     diagonal = tuple(map(is_diagonal, equation.current_operators))
-    structure = Structure(equation.dimension, diagonal, powers, counters, max_counts, tabulate)
+    structure = Structure(
+        equation.dimension,
+        diagonal,
+        powers,
+        equation.current_sources,
+        counters,
+        max_counts,
+        tabulate,
+    )
 
     # The top levels of a large system would set a needlessly fine step, though nothing is there.
     watch = equation.dimension > _ALL_LEVELS_MATTER and structure.currents > 0
@@ -105,7 +113,7 @@ def _coefficient_status(equation: MasterEquation, clock: Clock) -> Any:
     if not clock.piece and lengths - {int(clock.bins)}:
         raise ValueError(
             f"A coefficient array has {max(lengths - {int(clock.bins)})} values, but the run has "
-            f"{clock.bins} bins. Give one value for each bin; for a batch of models, use `jax.vmap`."
+            f"{clock.bins} bins. Give one value a bin; for a batch of models, use `jax.vmap`."
         )
     if not lengths:
         return np.int32(Status.OK)
