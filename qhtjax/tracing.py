@@ -1,8 +1,9 @@
 """Working with JAX's transformations: what is known now, compilation, and derivative guards."""
 
 import contextlib
+import contextvars
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import ModuleType
 from typing import Any, NoReturn, ParamSpec, TypeVar
 
@@ -76,18 +77,42 @@ def compiled(function: Callable[P, T]) -> Callable[P, T]:
     return eqx.filter_jit(full_precision(function))
 
 
+_inside_kernel = contextvars.ContextVar("inside_kernel", default=False)
+
+
+@contextlib.contextmanager
+def inside_kernel() -> Iterator[None]:
+    """Trace `with_tangent` and `sqrt` in forms that the GPU kernel's compiler can take."""
+    token = _inside_kernel.set(True)
+    try:
+        yield
+    finally:
+        _inside_kernel.reset(token)
+
+
+def sqrt(value: Array) -> Array:
+    """The square root, which Mosaic GPU lacks before JAX 0.11."""
+    if not _inside_kernel.get():
+        return jnp.sqrt(value)
+    return value * jax.lax.rsqrt(jnp.maximum(value, float(jnp.finfo(value.dtype).tiny)))
+
+
+def with_tangent(function: Callable[[T], T], tangent: Callable[[T], T], value: T) -> T:
+    """`function(value)`, with the derivative that `tangent` makes of the input's."""
+    if _inside_kernel.get():
+        return function(value)
+    wrapped = jax.custom_jvp(lambda value: function(value))
+    wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), tangent(*tangents)))
+    return wrapped(value)
+
+
 def forbid_derivative(value: T, message: str) -> T:
     """Return `value`, but raise `message` if a derivative flows through it."""
 
-    @jax.custom_jvp
-    def identity(value: T) -> T:
-        return value
-
-    @identity.defjvp
-    def refuse(primals: Any, tangents: Any) -> NoReturn:
+    def refuse(tangent: Any) -> NoReturn:
         raise ValueError(message)
 
-    return identity(value)
+    return with_tangent(lambda same: same, refuse, value)
 
 
 @jax.custom_jvp

@@ -24,6 +24,7 @@ from qhtjax.engine.loop import (
 )
 from qhtjax.engine.noise import Words, pair_noise
 from qhtjax.status import Status
+from qhtjax.tracing import inside_kernel
 
 LANES = 128  # the threads of one warpgroup
 
@@ -71,7 +72,8 @@ def log_ratios(steppers: Steppers, schedule: Schedule, keys: Words) -> tuple[Arr
             ratios[pl.ds(segment * lanes + start, LANES)] = values
 
         words = high[here].astype(np.uint32), low[here].astype(np.uint32)
-        run_lanes(unpack(constants), schedule, words, dtype, save)
+        with inside_kernel():
+            run_lanes(unpack(constants), schedule, words, dtype, save)
 
     launch = plgpu.kernel(
         body,

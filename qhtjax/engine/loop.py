@@ -18,6 +18,7 @@ from jax import Array
 from qhtjax.engine.noise import Words, block_noise
 from qhtjax.models.interface import AbstractStepper
 from qhtjax.solvers.bin_map import Outcome
+from qhtjax.tracing import with_tangent
 
 _LONGEST_BLOCK = 32
 
@@ -88,7 +89,7 @@ class LogSum(NamedTuple):
         added = rounded - self.rounded
         lost = (self.rounded - (rounded - added)) + (term - added)
         lost = jnp.where(jnp.abs(rounded) < jnp.inf, lost, 0.0)
-        return LogSum(rounded, self.error + _no_derivative(lost))
+        return LogSum(rounded, self.error + with_tangent(jnp.asarray, jnp.zeros_like, lost))
 
     def minus(self, other: "LogSum") -> Array:
         return (self.rounded - other.rounded) + (self.error - other.error)
@@ -96,14 +97,6 @@ class LogSum(NamedTuple):
     @property
     def value(self) -> Array:
         return self.rounded + self.error
-
-
-@jax.custom_jvp
-def _no_derivative(value: Array) -> Array:  # `stop_gradient`, which the GPU kernel lacks
-    return value
-
-
-_no_derivative.defjvps(lambda tangent, *_: jnp.zeros_like(tangent))
 
 
 class Track(NamedTuple):

@@ -14,6 +14,7 @@ from jax import Array
 
 from qhtjax.models.interface import NoiseShape
 from qhtjax.solvers.bin_map import Noise
+from qhtjax.tracing import sqrt
 
 Words = tuple[Array, Array]
 
@@ -76,7 +77,7 @@ def uniform(word: Array, dtype: Any) -> Array:
 
 def normal_pair(words: Words, dtype: Any) -> tuple[Array, Array]:
     """Box and Muller's transform. It is finite for every input, and reaches 6.66σ."""
-    radius = jnp.sqrt(jnp.abs(2 * jnp.log(uniform(words[0], dtype))))
+    radius = sqrt(jnp.abs(2 * jnp.log(uniform(words[0], dtype))))
     # Half the angle, by Taylor series: on a CPU these vectorise, and `sin` and `cos` do not.
     angle = (uniform(words[1], dtype) - 0.5) * math.pi
     cos: Any = 0.0

@@ -6,7 +6,7 @@ Every setting may be a number, an array with one value for each bin, or a functi
 import abc
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax.numpy as jnp
@@ -36,6 +36,7 @@ def _setting(value: Any, name: str, status: Callable[[Any], Any]) -> Any:
 class AbstractDetector(eqx.Module):
     operator: eqx.AbstractVar[Any]
     efficiency: eqx.AbstractVar[Any]
+    kinds: ClassVar[tuple[str, ...]]  # of its channels
 
     @property
     def settings(self) -> tuple[Any, ...]:
@@ -43,8 +44,6 @@ class AbstractDetector(eqx.Module):
 
 
 class AbstractCurrentDetector(AbstractDetector):
-    currents: eqx.AbstractClassVar[int]
-
     @abc.abstractmethod
     def amplitudes(self, sample: Callable[[Any], Array]) -> list[Any]:
         """For each current, the factor on the operator. `sample` evaluates a setting."""
@@ -56,7 +55,7 @@ class Homodyne(AbstractCurrentDetector):
     operator: Any
     efficiency: Any
     phase: Any
-    currents = 1
+    kinds = ("current",)
 
     def __init__(self, operator: Any, *, efficiency: Any = 1.0, phase: Any = 0.0) -> None:
         self.operator = as_operator(operator, "A detector's operator")
@@ -76,7 +75,7 @@ class Heterodyne(AbstractCurrentDetector):
 
     operator: Any
     efficiency: Any
-    currents = 2
+    kinds = ("current", "current")
 
     def __init__(self, operator: Any, *, efficiency: Any = 1.0) -> None:
         self.operator = as_operator(operator, "A detector's operator")
@@ -96,6 +95,7 @@ class Counter(AbstractDetector):
     efficiency: Any
     dark_rate: Any
     local_oscillator: Any
+    kinds = ("counts",)
 
     def __init__(
         self,

@@ -153,8 +153,13 @@ class AbstractModel(eqx.Module):
 
     @property
     @abc.abstractmethod
+    def channel_kinds(self) -> tuple[str, ...]:
+        """For each channel, in the order of the detectors: "current" or "counts"."""
+
+    @property
     def channels(self) -> tuple[int, int]:
         """The number of currents and of counters."""
+        return self.channel_kinds.count("current"), self.channel_kinds.count("counts")
 
     @property
     @abc.abstractmethod

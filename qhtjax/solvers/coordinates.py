@@ -15,7 +15,7 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.rows import Rows, each, take
-from qhtjax.tracing import array_module
+from qhtjax.tracing import array_module, sqrt, with_tangent
 
 LARGEST_EXPONENT = 20.0  # caps the factor on a component that is exactly zero
 
@@ -121,25 +121,23 @@ def conjugate_by_diagonal(state: Rows, sizes: Rows, phases: Rows | None = None) 
     )
 
 
-@jax.custom_jvp
 def repair(state: Rows) -> Rows:
     """Undo rounding that made a population negative or a coherence too large for its populations.
 
     The maps are completely positive, so this changes only rounding errors, before a surprising
     outcome can amplify them. Its derivative is therefore the identity.
     """
+    return with_tangent(_repair, lambda tangent: tangent, state)
+
+
+def _repair(state: Rows) -> Rows:
     row, column, mirror = _indices(state)
-    roots = each(lambda population: jnp.sqrt(jnp.abs(population)), populations(state))
+    roots = each(lambda population: sqrt(jnp.abs(population)), populations(state))
     is_population = rows.down(row == column, state)
 
     def bound(x: Array, partner: Array, left: Array, right: Array, diagonal: Any) -> Array:
-        size, limit = jnp.sqrt(x * x + partner * partner), left * right
+        size, limit = sqrt(x * x + partner * partner), left * right
         return jnp.where(diagonal, jnp.abs(x), jnp.where(size > limit, x * (limit / size), x))
 
     operands = take(state, mirror), take(roots, row), take(roots, column), is_population
     return each(bound, state, *operands)
-
-
-@repair.defjvp
-def _repair_derivative(primals: Any, tangents: Any) -> tuple[Rows, Rows]:
-    return repair(*primals), tangents[0]

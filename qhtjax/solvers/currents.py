@@ -39,6 +39,7 @@ from qhtjax.solvers.near_identity import (
 )
 from qhtjax.solvers.rows import Matrix, Rows, across, down, each
 from qhtjax.solvers.stages import AbstractStage, ConjugationStage
+from qhtjax.tracing import sqrt
 
 _STRONG = 0.4  # the squared range of a normal operator's signal above which a bin is not Gaussian
 _JUMP_TERMS = 40  # of exp(ρ ↦ LρL†), whose terms are all positive
@@ -67,7 +68,7 @@ def _matched_normal(moments: Rows, normal: Array) -> Array:
     inverse = 1 / moments[0]
     mean = rows.component(moments, 1) * inverse
     variance = 1 + rows.component(moments, 2) * inverse - mean * mean
-    return mean + jnp.sqrt(jnp.maximum(variance, 1e-2)) * normal
+    return mean + sqrt(jnp.maximum(variance, 1e-2)) * normal
 
 
 class Mixture(eqx.Module):

@@ -59,22 +59,22 @@ class MasterEquation(eqx.Module):
     @property
     def current_operators(self) -> list[Any]:
         """The operator behind each current, up to a factor."""
-        return [each.operator for each in self.current_detectors for _ in range(each.currents)]
+        return [each.operator for each in self.current_detectors for _ in each.kinds]
 
     @property
     def current_sources(self) -> tuple[int, ...]:
         """For each current, the number of its detector."""
         detectors = enumerate(self.current_detectors)
-        return tuple(number for number, each in detectors for _ in range(each.currents))
+        return tuple(number for number, each in detectors for _ in each.kinds)
+
+    @property
+    def channel_kinds(self) -> tuple[str, ...]:
+        return tuple(kind for detector in self.detectors for kind in detector.kinds)
 
     @property
     def channel_order(self) -> np.ndarray:
         """For each channel in the detectors' order, its place among currents and then counters."""
-        counted = [
-            isinstance(detector, Counter)
-            for detector in self.detectors
-            for _ in range(getattr(detector, "currents", 1))
-        ]
+        counted = [kind == "counts" for kind in self.channel_kinds]
         return np.argsort(np.argsort(counted, kind="stable"))
 
     def map_matrices(self, function: Callable[[Any], Any]) -> "MasterEquation":

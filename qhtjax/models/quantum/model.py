@@ -129,8 +129,8 @@ class QuantumModel(AbstractModel):
         return self.initial.shape[-1]
 
     @property
-    def channels(self) -> tuple[int, int]:
-        return len(self._equation.current_operators), len(self._equation.counters)
+    def channel_kinds(self) -> tuple[str, ...]:
+        return self._equation.channel_kinds
 
     @property
     def dtype(self) -> np.dtype:

@@ -1,0 +1,48 @@
+"""The `qhtjax` command."""
+
+import argparse
+import importlib.metadata
+import sys
+from collections.abc import Sequence
+
+from qhtjax.cli import decide, errors, scenario
+
+_COMMANDS = {"errors": errors, "decide": decide}
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and return its exit status."""
+    arguments = list(sys.argv[1:] if arguments is None else arguments)
+    try:
+        parser = _parser()
+        # The scenario comes straight after the command, and brings options of its own.
+        named = len(arguments) > 1 and arguments[0] in _COMMANDS and arguments[1][:1] != "-"
+        chosen = scenario.find(arguments[1]) if named else None
+        options = _parser(chosen).parse_args(arguments)
+        if chosen is None:
+            parser.error("give SCENARIO straight after the command, before any option")
+        print(_COMMANDS[options.command].run(chosen, options))
+    except (ValueError, OSError) as error:
+        print(f"qhtjax: error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    return 0
+
+
+def _parser(chosen: scenario.Scenario | None = None) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="qhtjax", description="Test hypotheses about a continuously measured quantum system."
+    )
+    parser.add_argument("--version", action="version", version=importlib.metadata.version("qhtjax"))
+    commands = parser.add_subparsers(dest="command", required=True)
+    for name, module in _COMMANDS.items():
+        command = commands.add_parser(
+            name, help=module.__doc__, description=module.__doc__, allow_abbrev=False
+        )
+        command.add_argument("scenario", metavar="SCENARIO", help=scenario.HELP)
+        module.add_arguments(command, chosen)
+        command.add_argument("--json", action="store_true", help="print JSON")
+        if chosen is not None:
+            chosen.add_arguments(command)
+    return parser

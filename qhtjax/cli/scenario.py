@@ -1,0 +1,121 @@
+"""SCENARIO: a built-in name, or a Python file that defines the hypotheses."""
+
+import argparse
+import contextlib
+import dataclasses
+import inspect
+import re
+import runpy
+import sys
+import traceback
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import jax
+
+from qhtjax import scenarios
+from qhtjax.models.interface import AbstractModel, check_models
+
+
+@dataclasses.dataclass(frozen=True)
+class Scenario:
+    """A function that returns `(h0, h1)`, and the times that suit its default parameters."""
+
+    build: Callable[..., Any]
+    dt: float | None = None
+    duration: float | None = None
+    path: Path | None = None
+
+    @property
+    def _parameters(self) -> list[inspect.Parameter]:
+        parameters = inspect.signature(self.build).parameters.values()
+        return [
+            each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
+        ]
+
+    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
+        """One option for each parameter, with its line of the docstring as help."""
+        group = parser.add_argument_group("parameters of the scenario")
+        notes = dict(re.findall(r"^ +(\w+): (.+)$", self.build.__doc__ or "", re.MULTILINE))
+        for parameter in self._parameters:
+            name, default = parameter.name, parameter.default
+            required = default is parameter.empty
+            note = notes.get(name, "") + ("" if required else f" (default: {default})")
+            kind: dict[str, Any] = {"action": argparse.BooleanOptionalAction}
+            if not isinstance(default, bool):
+                convert = str if isinstance(default, str) else int_or_float
+                kind = {"type": convert, "metavar": "VALUE"}
+            try:
+                group.add_argument(
+                    f"--{name.replace('_', '-')}",
+                    dest=f"scenario.{name}",
+                    default=default,
+                    required=required,
+                    help=note.replace("%", "%%"),
+                    **kind,
+                )
+            except argparse.ArgumentError:
+                raise ValueError(
+                    f"Rename the parameter `{name}`: the command has that option."
+                ) from None
+
+    def hypotheses(self, options: argparse.Namespace) -> tuple[AbstractModel, AbstractModel]:
+        values = {each.name: getattr(options, f"scenario.{each.name}") for each in self._parameters}
+        with _user_code(self.path):
+            pair = self.build(**values)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise ValueError("`hypotheses` must return the two models `(h0, h1)`.")
+        if not any(check_models(*pair)):
+            raise ValueError("The hypotheses have no detectors, so there is no record to test.")
+        return pair[0], pair[1]
+
+
+def int_or_float(text: str) -> float:
+    return int(text) if text.lstrip("+-").isdigit() else float(text)
+
+
+_BUILT_IN = {
+    "rabi-frequency": Scenario(scenarios.rabi_frequency, dt=0.05, duration=20.0),
+    "blinking-emitter": Scenario(scenarios.blinking_emitter, dt=1e-6, duration=4e-5),
+}
+
+HELP = (
+    f"{', '.join(_BUILT_IN)}, or a Python file that defines `h0` and `h1` or a function "
+    "`hypotheses`. Add --help after it to see its parameters."
+)
+
+
+def find(name: str) -> Scenario:
+    if name in _BUILT_IN:
+        return _BUILT_IN[name]
+    path = Path(name)
+    if path.suffix != ".py" or not path.is_file():
+        raise ValueError(
+            f"SCENARIO must be {', '.join(_BUILT_IN)} or a .py file, and {name!r} is none."
+        )
+    sys.path.insert(0, str(path.resolve().parent))  # as for any script
+    with _user_code(path):
+        names = runpy.run_path(name)
+    times = names.get("dt"), names.get("duration")
+    if callable(names.get("hypotheses")):
+        return Scenario(names["hypotheses"], *times, path)
+    if "h0" in names and "h1" in names:
+        return Scenario(lambda: (names["h0"], names["h1"]), *times, path)
+    raise ValueError(
+        f"{path} must define `h0` and `h1`, or a function `hypotheses` that returns them."
+    )
+
+
+@contextlib.contextmanager
+def _user_code(path: Path | None) -> Iterator[None]:
+    """Build models in float64, keep prints out of the results, and report a fault by its line."""
+    try:
+        with jax.enable_x64(True), contextlib.redirect_stdout(sys.stderr):
+            yield
+    except Exception as error:
+        if path is None:
+            raise
+        frames = traceback.extract_tb(error.__traceback__)
+        lines = [f", line {frame.lineno}" for frame in frames if Path(frame.filename) == path]
+        raise ValueError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
