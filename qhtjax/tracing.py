@@ -37,16 +37,24 @@ def array_module(*trees: Any) -> ModuleType:
     return np if is_concrete(*trees) else jnp
 
 
-def as_inexact(value: Any, name: str) -> Any:
-    """`value` as a floating-point or complex array that is concrete if `value` is."""
+def as_numbers(value: Any, name: str) -> Any:
+    """`value` as a numeric array that is concrete if `value` is, and that nobody else can change."""
     try:
         array = value if isinstance(value, Array) else array_module(value).array(value)
     except (TypeError, ValueError) as error:
         raise ValueError(f"{name} must be a number or a rectangular array of numbers.") from error
+    if array.dtype == bool:
+        return array.astype(np.int32)
+    if not jnp.issubdtype(array.dtype, jnp.number):
+        raise ValueError(f"{name} must hold numbers, not {type(value).__name__}.")
+    return array
+
+
+def as_inexact(value: Any, name: str) -> Any:
+    """`as_numbers`, with whole numbers made floating-point."""
+    array = as_numbers(value, name)
     if jnp.issubdtype(array.dtype, jnp.inexact):
         return array
-    if array.dtype.kind not in "biu":
-        raise ValueError(f"{name} must hold numbers, not {type(value).__name__}.")
     return array_module(array).asarray(array, dtype=float)
 
 
@@ -82,7 +90,7 @@ _inside_kernel = contextvars.ContextVar("inside_kernel", default=False)
 
 @contextlib.contextmanager
 def inside_kernel() -> Iterator[None]:
-    """Trace `with_tangent` and `sqrt` in forms that the GPU kernel's compiler can take."""
+    """Trace `sqrt`, `once` and `with_tangent` in forms that the GPU kernel's compiler can take."""
     token = _inside_kernel.set(True)
     try:
         yield
@@ -97,7 +105,22 @@ def sqrt(value: Array) -> Array:
     return value * jax.lax.rsqrt(jnp.maximum(value, float(jnp.finfo(value.dtype).tiny)))
 
 
-def with_tangent(function: Callable[[T], T], tangent: Callable[[T], T], value: T) -> T:
+def once(choice: Array) -> Array:
+    """Make a discrete choice, a boolean or an integer from -2048 to 2²¹, in one place.
+
+    XLA may repeat cheap arithmetic for each of its users, with different fused multiply-adds. At
+    a boundary, they would then disagree about an exponent or a count.
+    """
+    if _inside_kernel.get():
+        return choice
+    if jax.__version_info__ >= (0, 12):
+        return jax.lax.optimization_barrier(choice)
+    # Earlier releases fuse across the barrier on a CPU, but never repeat a square root.
+    shifted = choice.astype(jnp.float32) + 2048
+    return (jnp.floor(jnp.sqrt(shifted * (shifted + 1))) - 2048).astype(choice.dtype)
+
+
+def with_tangent(function: Callable[[Any], T], tangent: Callable[[Any], T], value: Any) -> T:
     """`function(value)`, with the derivative that `tangent` makes of the input's."""
     if _inside_kernel.get():
         return function(value)

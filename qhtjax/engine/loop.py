@@ -6,6 +6,7 @@ observer takes what it wants to keep.
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -211,29 +212,40 @@ def sweep(
         block, outcome = advance(steppers, proposal, block, *inputs)
         return block, outcome if keep_outcomes else None
 
-    def run_block(tracks: Tracks, inputs: Any, segment: Array) -> tuple[Tracks, Any]:
-        first, stop = schedule.bounds(segment, inputs[0])
+    def run_block(
+        segment: Array, index: Array, tracks: Tracks, supplied: Any
+    ) -> tuple[Tracks, Any]:
+        first, stop = schedule.bounds(segment, index)
         bins = first + jnp.arange(schedule.block, dtype=jnp.int32)
         shared = [stepper.prepare(jnp.minimum(bins, stop - 1)) for stepper in steppers]
-        given = proposal.block(steppers, schedule, first, inputs[1])
+        given = proposal.block(steppers, schedule, first, supplied)
         each_bin = shared, given, bins < stop if schedule.padded else None
         block, outcomes = _scan(run_bin, open_block(tracks), each_bin, schedule.block)
         return close_block(steppers, tracks, block), outcomes
 
-    def run_segment(tracks: Tracks, inputs: Any) -> tuple[Tracks, Any]:
-        segment, supplied = inputs
-        blocks = jnp.arange(schedule.blocks, dtype=jnp.int32), supplied
+    def run_segment(segment: Array, tracks: Tracks, supplied: Any) -> tuple[Tracks, Any]:
         # Reverse mode keeps one state a block, and recomputes the bins in between.
-        step = jax.checkpoint(lambda *args: run_block(*args, segment), prevent_cse=False)
-        tracks, outcomes = _scan(step, tracks, blocks, schedule.blocks)
+        step = jax.checkpoint(functools.partial(run_block, segment), prevent_cse=False)
+        tracks, outcomes = _counted_scan(step, tracks, supplied, schedule.blocks)
         return tracks, (observe(tracks, schedule.bounds(segment, 0)[1]), outcomes)
 
     initial = observe(tracks, jnp.zeros((), jnp.int32))
-    segments = jnp.arange(schedule.segments, dtype=jnp.int32), proposal.supplies(schedule)
-    tracks, (seen, outcomes) = _scan(run_segment, tracks, segments, schedule.segments)
+    supplied = proposal.supplies(schedule)
+    tracks, (seen, outcomes) = _counted_scan(run_segment, tracks, supplied, schedule.segments)
     seen = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), initial, seen)
     return tracks, seen, jax.tree.map(schedule.flatten, outcomes)
 
 
 def _scan(function: Callable, carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
     return jax.lax.scan(function, carry, inputs, length, unroll=length == 1)
+
+
+def _counted_scan(function: Callable, carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
+    """A scan of `function(index, carry, input)` that stores no array of indices."""
+
+    def step(counted: tuple[Array, Any], given: Any) -> tuple[tuple[Array, Any], Any]:
+        carry, output = function(*counted, given)
+        return (counted[0] + 1, carry), output
+
+    (_, carry), outputs = _scan(step, (jnp.zeros((), jnp.int32), carry), inputs, length)
+    return carry, outputs

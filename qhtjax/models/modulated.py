@@ -1,5 +1,6 @@
 """Operators as users give them, and coefficients that depend on time."""
 
+import hashlib
 from collections.abc import Callable
 from typing import Any
 
@@ -71,12 +72,41 @@ def sample(coefficient: Any, time: Any, bin: Any, dtype: Any) -> Array:
     return jnp.asarray(coefficient).astype(dtype)
 
 
-def hides_tracers(coefficient: Any) -> bool:
-    """Whether `coefficient` is a function that closes over traced values."""
-    if not callable(coefficient):
-        return False
-    traced = jax.make_jaxpr(lambda time: coefficient(time))(0.0)
-    return not is_concrete(traced.consts)
+class Pinned(eqx.Module):
+    """A Python function of time, with what it closes over made visible to JAX.
+
+    Compiled code is cached by the function's identity. Without the `fingerprint`, a function that
+    reads a global variable would keep its first value.
+    """
+
+    function: Callable
+    tracers: list[Array]
+    fingerprint: Any = eqx.field(static=True)
+
+    def __call__(self, time: Any) -> Any:
+        return self.function(time)
+
+
+def pin_functions(tree: Any) -> Any:
+    """`tree` with each plain function of time `Pinned` as it is now."""
+
+    def pin(node: Any) -> Any:
+        if not callable(node) or not jax.tree_util.all_leaves([node]):
+            return node
+        traced = jax.make_jaxpr(lambda time: node(time))(0.0)
+        if tracers := [value for value in traced.consts if not is_concrete(value)]:
+            return Pinned(node, tracers, object())
+        digest = hashlib.sha256(str(traced).encode())
+        for value in traced.consts:
+            digest.update(_bytes(value))
+        return Pinned(node, [], digest.digest())
+
+    return jax.tree.map(pin, tree, is_leaf=callable)
+
+
+def _bytes(value: Any) -> bytes:
+    is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
+    return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
 
 
 class AbstractOperatorSum(eqx.Module):

@@ -42,7 +42,9 @@ def roc_curve(errors: ErrorProbabilities, axes: Axes) -> None:
     false_alarm, miss = errors.roc.false_alarm, errors.roc.miss
     seen = np.asarray((false_alarm.value > 0) & (miss.value > 0))
     axes.plot(
-        np.asarray(false_alarm.value)[seen], np.asarray(miss.value)[seen], label="any threshold"
+        np.asarray(false_alarm.value)[seen],
+        np.asarray(miss.value)[seen],
+        label="any threshold" if seen.any() else None,
     )
     point = [errors.false_alarm, errors.miss]
     bounded = any(each.value == 0 for each in point)

@@ -137,7 +137,7 @@ def _read_text(path: Path, columns: Sequence[int] | None) -> np.ndarray:
             )
         return plain.split(delimiter)
 
-    if start and _is_damaged_data([split(line) for _, line in filled[:start]]):
+    if start and _is_damaged_data([split(line) for _, line in filled[:start]], columns):
         number, line = filled[start - 1]
         raise ValueError(
             f"{path}, line {number}: {line[:60]!r} could be a header or a damaged first bin. "
@@ -163,10 +163,11 @@ def _read_text(path: Path, columns: Sequence[int] | None) -> np.ndarray:
     return table
 
 
-def _is_damaged_data(preamble: list[list[str]]) -> bool:
+def _is_damaged_data(preamble: list[list[str]], columns: Sequence[int] | None) -> bool:
     """Whether the last row before the numbers is a bin with a bad cell rather than a header."""
     last = [cell.strip() for cell in preamble[-1]]
-    if any(_DATA.fullmatch(cell) or _MISSING.fullmatch(cell) for cell in last):
+    used = [cell for column, cell in enumerate(last) if columns is None or column in columns]
+    if any(map(_DATA.fullmatch, last)) or (used and all(map(_MISSING.fullmatch, used))):
         return True
     after_header = len(preamble) > 1 and len(preamble[-2]) == len(last)
     return after_header and any(_DATA.fullmatch(word) for cell in last for word in cell.split())

@@ -12,7 +12,7 @@ from jax import Array
 from jax.typing import ArrayLike
 
 from qhtjax.status import Status, enforce, flag, python_integer, python_number, worst
-from qhtjax.tracing import array_module, as_inexact, full_precision, is_concrete
+from qhtjax.tracing import array_module, as_inexact, as_numbers, full_precision, is_concrete
 
 LARGEST_OUTLIER = 1e6  # in standard deviations of one bin's noise
 
@@ -156,10 +156,7 @@ def whitening(covariance: Any, channels: int, name: str) -> Any:
 def _channels_last(values: Any, name: str, *, whole: bool = False) -> Any:
     if values is None:
         return None
-    if not isinstance(values, Array):
-        values = array_module(values).asarray(values)
-    if not (whole and values.dtype.kind in "iu"):
-        values = as_inexact(values, name)
+    values = as_numbers(values, name) if whole else as_inexact(values, name)
     if np.iscomplexobj(values):
         raise ValueError(f"{name} must be real. Give I and Q as two channels.")
     if values.ndim == 0:

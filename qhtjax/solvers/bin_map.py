@@ -67,7 +67,7 @@ class AbstractBinMap(eqx.Module):
         """The state after `outcome`, and the log of a factor taken out to keep it in range.
 
         The factor times the ratio of the traces is the likelihood of `outcome`, relative to white
-        noise for the currents.
+        noise for the currents. The trace of `state` must be near 1.
         """
 
     @abc.abstractmethod

@@ -14,7 +14,7 @@ from qhtjax.solvers.currents import measure
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.near_identity import norm
 from qhtjax.solvers.rows import Rows
-from qhtjax.solvers.stages import AbstractStage, FlowStage, Taylor, tabulate
+from qhtjax.solvers.stages import FULL_REACH, AbstractStage, FlowStage, Taylor, tabulate
 
 Stages = tuple[AbstractStage, ...]
 
@@ -70,18 +70,18 @@ def _run(
     stages: Stages, state: Rows, outcome: Outcome, noise: Noise | None = None
 ) -> tuple[Rows, Array, Outcome]:
     """Apply the stages. Given `noise`, each first draws its own channels of `outcome`."""
-    logs, grown = [], False
+    logs, reach = [jnp.zeros_like(trace(state))], 0
     for stage in stages:
-        if stage.measures and grown:  # two outliers in a row could overflow
+        reach += stage.reach
+        if reach > FULL_REACH:
             state, log = rescale(state)
             logs.append(log)
+            reach = stage.reach
         if noise is not None:
             outcome = stage.draw(state, noise, outcome)
         state, log = stage.apply(state, outcome)
         logs.append(log)
-        grown |= stage.measures
-    state, log = rescale(state)
-    return state, rows.total((*logs, log)), outcome
+    return state, rows.total(tuple(logs)), outcome
 
 
 def split(generator: Generator, structure: Structure, taylor: Taylor) -> Chain:

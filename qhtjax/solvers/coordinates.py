@@ -18,6 +18,7 @@ from qhtjax.solvers.rows import Rows, each, take
 from qhtjax.tracing import array_module, sqrt, with_tangent
 
 LARGEST_EXPONENT = 20.0  # caps the factor on a component that is exactly zero
+NO_WEIGHT = -1e30  # a log-weight that stands for zero
 
 
 def dagger(operator: Any) -> Any:
@@ -64,32 +65,38 @@ def trace(state: Rows) -> Array:
     return rows.total(populations(state))
 
 
-def rescale(state: Rows) -> tuple[Rows, Array]:
-    """Bring the trace into [1, 2), and return the log of the factor taken out.
+def rescale_exactly(state: Rows) -> tuple[Rows, Array]:
+    """Bring the trace near 1 by a power of two, and return the log of the factor taken out.
 
-    A power of two costs no division or logarithm and adds no rounding error. A trace that rounding
-    has made negative changes sign; one that is zero, because the record is forbidden, stays zero.
+    This costs no division or logarithm and adds no rounding error. `state` must be stored in
+    memory or normalised: see `once` for what could happen to a trace that is recomputed.
     """
     weight = trace(state)
-    exponent = rows.binary_exponent(weight)
+    exponent = rows.binary_exponent(weight * math.sqrt(2))
     factor = rows.power_of_two(-exponent, weight.dtype)
     factor = jnp.where(weight < 0, -factor, factor)
     return rows.scale(state, factor), rows.log_of_power(exponent, weight.dtype)
 
 
-def normalise(state: Rows) -> tuple[Rows, Array]:
-    """Bring the trace to 1, and return its log. A zero state stays zero, with a log of -inf."""
+def rescale(state: Rows) -> tuple[Rows, Array]:
+    """Bring the trace to 1, and return the log of the factor taken out.
+
+    A trace that rounding has made negative changes sign. One that is zero, because the record is
+    forbidden, stays zero.
+    """
     weight = trace(state)
-    safe = jnp.where(weight == 0, 1.0, weight)
-    return rows.scale(state, 1 / safe), jnp.where(weight == 0, -jnp.inf, jnp.log(safe))
+    factor = 1 / jnp.where(weight == 0, 1.0, weight)
+    return rows.scale(state, factor), -jnp.log(jnp.abs(factor))  # as rounded, to leave no bias
 
 
 def relative_weights(log_weights: Rows, masses: Rows) -> tuple[Rows, Array]:
-    """`exp(log_weights - shift)` and `shift`, the largest log-weight of a non-zero mass."""
-    floor = -1e30
-    present = each(lambda mass, log: jnp.where(mass != 0, log, floor), masses, log_weights)
-    shift = rows.largest(present)
-    shift = jnp.where(shift > floor, shift, 0.0)
+    """`exp(log_weights - shift)` and `shift`, chosen so that no weighted mass is lost.
+
+    The largest log-weight serves, unless it belongs to a zero mass and is far above the others.
+    """
+    present = each(lambda mass, log: jnp.where(mass != 0, log, NO_WEIGHT), masses, log_weights)
+    highest, relevant = rows.largest(log_weights), rows.largest(present)
+    shift = jnp.where(relevant > NO_WEIGHT, jnp.minimum(highest, relevant + 5), highest)
     weights = each(
         lambda log, shift: jnp.exp(jnp.minimum(log - shift, LARGEST_EXPONENT)),
         log_weights,
@@ -121,16 +128,53 @@ def conjugate_by_diagonal(state: Rows, sizes: Rows, phases: Rows | None = None) 
     )
 
 
-def repair(state: Rows) -> Rows:
-    """Undo rounding that made a population negative or a coherence too large for its populations.
+def repair(state: Rows, pure: Array | None = None) -> Rows:
+    """Undo rounding errors that a surprising outcome would amplify. The trace must be near 1.
 
-    The maps are completely positive, so this changes only rounding errors, before a surprising
-    outcome can amplify them. Its derivative is therefore the identity.
+    The maps are completely positive, so no population is negative and no coherence too large for
+    its populations. Where `pure` is 1.0, they also keep the state pure. Nothing but rounding is
+    changed, so the derivative is the identity.
     """
-    return with_tangent(_repair, lambda tangent: tangent, state)
+
+    def repaired(both: tuple[Rows, Any]) -> Rows:
+        state, pure = both
+        state = _bounded(state)
+        if pure is None:
+            return state
+        return rows.select(pure > 0, _squared(state), state)
+
+    return with_tangent(repaired, lambda tangents: tangents[0], (state, pure))
 
 
-def _repair(state: Rows) -> Rows:
+def _squared(state: Rows) -> Rows:
+    """ρ² with the trace of ρ, in which an impurity of ε has become ε²."""
+    if isinstance(state, tuple):
+        dimension = math.isqrt(len(state))
+        squared = tuple(_square_entry(state, *divmod(k, dimension)) for k in range(len(state)))
+    else:
+        squared = act(lambda matrix: matrix @ matrix, state)
+    return rows.scale(rescale(squared)[0], trace(state))
+
+
+def _square_entry(state: Rows, row: int, column: int) -> Array | None:
+    """One coordinate of ρ², elementwise."""
+    dimension = math.isqrt(len(state))
+    if state[row * dimension + column] is None:
+        return None
+
+    def entry(i: int, j: int) -> tuple[Any, Any]:
+        low, high = sorted((i, j))
+        imaginary = rows.component(state, high * dimension + low) * ((i < j) - (i > j))
+        return rows.component(state, low * dimension + high), imaginary
+
+    low, high = sorted((row, column))
+    pairs = [(*entry(low, k), *entry(k, high)) for k in range(dimension)]
+    if row <= column:
+        return sum(a * c - b * d for a, b, c, d in pairs)
+    return sum(a * d + b * c for a, b, c, d in pairs)
+
+
+def _bounded(state: Rows) -> Rows:
     row, column, mirror = _indices(state)
     roots = each(lambda population: sqrt(jnp.abs(population)), populations(state))
     is_population = rows.down(row == column, state)

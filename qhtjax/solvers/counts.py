@@ -17,7 +17,7 @@ from qhtjax.solvers.generator import Flow
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.series import Powers, Series, expand, raised, rank
 from qhtjax.solvers.stages import AbstractStage, Taylor
-from qhtjax.tracing import forbid_derivative
+from qhtjax.tracing import forbid_derivative, once
 
 NEGLIGIBLE = 1e-10  # a chance of more counts in one bin that is below the noise's resolution
 _FEW = 8  # with no more maps than this, applying all of them beats looking one up
@@ -56,7 +56,7 @@ def draw_counts(tails: Rows, uniform: Array, counters: int, max_counts: int) -> 
     tails = forbid_derivative(tails, _NO_DERIVATIVE)
     level = rows.across(uniform * tails[0], tails)
     reached = rows.each(lambda tail, level: jnp.where(level <= tail, 1, 0), tails, level)
-    index = rows.total(reached).astype(jnp.int32) - 1
+    index = once(rows.total(reached).astype(jnp.int32) - 1)
     if counters == 1:
         return (index,)
     exponents = count_powers(counters, max_counts).exponents.astype(np.int32)

@@ -38,13 +38,12 @@ from qhtjax.solvers.near_identity import (
     taylor_order,
 )
 from qhtjax.solvers.rows import Matrix, Rows, across, down, each
-from qhtjax.solvers.stages import AbstractStage, ConjugationStage
-from qhtjax.tracing import sqrt
+from qhtjax.solvers.stages import FULL_REACH, AbstractStage, ConjugationStage
+from qhtjax.tracing import once, sqrt
 
 _STRONG = 0.4  # the squared range of a normal operator's signal above which a bin is not Gaussian
 _JUMP_TERMS = 40  # of exp(ρ ↦ LρL†), whose terms are all positive
 _MOST_SQUARINGS = 40
-_HIGHEST_DEGREE = 6  # of a polynomial in `u` that cannot overflow
 
 
 def is_strong(operator: Array) -> Array:
@@ -54,7 +53,7 @@ def is_strong(operator: Array) -> Array:
     normal = norm(commutator) <= 32 * jnp.finfo(operator.dtype).eps * norm(operator) ** 2
     signal = operator + dagger(operator)
     centred = signal - jnp.diagonal(signal).mean() * jnp.eye(len(signal), dtype=signal.dtype)
-    return normal & (((2 * norm(centred)) ** 2 > _STRONG) | (norm(operator) > 2))
+    return once(normal & (((2 * norm(centred)) ** 2 > _STRONG) | (norm(operator) > 2)))
 
 
 def _moments(operator: Array, effect: Array) -> Matrix:
@@ -87,7 +86,7 @@ class Mixture(eqx.Module):
         level = across(noise.uniforms[2 + channel] * rows.total(weights), weights)
         reached = each(
             lambda weight, below, level, signal: jnp.where(
-                (weight > 0) & (below < level), signal, -jnp.inf
+                once((weight > 0) & (below < level)), signal, -jnp.inf
             ),
             weights,
             self.lower(weights),
@@ -165,6 +164,10 @@ class NilpotentStage(AbstractStage):
     def pruned(self) -> "NilpotentStage":
         pruned = self.back_action.pruned(), self.moments.pruned()
         return NilpotentStage(*pruned, self.degree, self.channel)
+
+    @property
+    def reach(self) -> int:
+        return self.degree
 
     @property
     def elementwise(self) -> bool:
@@ -298,7 +301,7 @@ def measure(measured: Array, channels: range, structure: Structure) -> list[Abst
     for index, channel in enumerate(channels):
         matrix, moments = operators[index], _moments(weak[index], effects[index])
         degree = 2 * (nilpotency - 1)
-        if structure.tabulate and 0 <= degree <= _HIGHEST_DEGREE:
+        if structure.tabulate and 0 <= degree <= FULL_REACH:
             kick = Matrix(back_action(matrix).matrix)
             stages.append(NilpotentStage(kick, moments, degree, channel))
         else:

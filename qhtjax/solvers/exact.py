@@ -15,7 +15,7 @@ from jax.scipy.stats import norm as normal
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
 from qhtjax.solvers.chain import split
-from qhtjax.solvers.coordinates import populations, rescale, trace
+from qhtjax.solvers.coordinates import populations, trace
 from qhtjax.solvers.counts import draw_counts, tail_sums
 from qhtjax.solvers.generator import back_action
 from qhtjax.solvers.near_identity import LARGEST_NORM
@@ -128,8 +128,7 @@ class HermiteMap(AbstractBinMap):
         sizes = jnp.abs(terms).sum(1)
         error = sizes[last].sum(0) + jnp.finfo(sizes.dtype).eps * sizes.sum(0)
         failed = error > _LARGEST_ERROR * trace(result)
-        result, log = rescale(result)
-        return rows.unstack(result, state), jnp.where(failed, jnp.nan, log + self.log_scales[index])
+        return rows.unstack(result, state), jnp.where(failed, jnp.nan, self.log_scales[index])
 
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         """Draw the counts, then each current in turn from its exact distribution function."""

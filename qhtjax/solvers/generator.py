@@ -60,6 +60,7 @@ class Generator(eqx.Module):
     counter_efficiencies: Array
     dark_rates: Array
     local_oscillators: Array
+    displaced: Array  # L + α, summed before any scaling so that a nulled signal is exactly zero
 
     @property
     def dimension(self) -> int:
@@ -87,6 +88,7 @@ class Generator(eqx.Module):
             self.counter_efficiencies,
             self.dark_rates * step,
             self.local_oscillators * root,
+            self.displaced * root,
         )
 
     @property
@@ -120,7 +122,7 @@ class Generator(eqx.Module):
         return [
             Flow(
                 self.identity * self.dark_rates[k].astype(self.identity.dtype) / 2,
-                (self.counters[k] + self.local_oscillators[k] * self.identity)[None],
+                self.displaced[k : k + 1],
                 self.counter_efficiencies[k : k + 1],
             )
             for k in range(len(self.counters))

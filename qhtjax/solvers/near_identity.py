@@ -10,6 +10,7 @@ from jax import Array
 
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.rows import Matrix, binary_exponent, power_of_two
+from qhtjax.tracing import once
 
 T = TypeVar("T")
 
@@ -55,7 +56,7 @@ class NearIdentity(eqx.Module):
             + self.entries * other.kept[None, :]
         )
         keep = self.keep * other.keep
-        decayed = jnp.where(jnp.diagonal(entries).real < -0.5, keep, 0)
+        decayed = jnp.where(once(jnp.diagonal(entries).real < -0.5), keep, 0)
         return NearIdentity(entries + jnp.diag(decayed.astype(entries.dtype)), keep - decayed)
 
     def conjugation_change(self, state: Array) -> Array:
@@ -85,7 +86,7 @@ def taylor_order(dtype: Any) -> int:
 
 def halvings(size: Array) -> Array:
     """How often to halve `size` to bring it below 1."""
-    return jnp.maximum(binary_exponent(size) + jnp.where(size > 0, 1, 0), 0).astype(jnp.int32)
+    return once(jnp.where(size >= 1, binary_exponent(size) + 1, 0))
 
 
 def taylor_change(apply: Callable[[Array], Array], start: Array, order: int) -> Array:
@@ -123,7 +124,7 @@ def inverse_root(matrix: NearIdentity) -> NearIdentity:
     """
     change = matrix.minus_one
     identity = jnp.eye(len(change), dtype=change.dtype)
-    shrink = jnp.where(norm(change) > 1, 1 / (1 + norm(change)), 1).astype(change.dtype)
+    shrink = jnp.where(once(norm(change) > 1), 1 / (1 + norm(change)), 1).astype(change.dtype)
 
     def refine(_: Array, pair: tuple[Array, Array]) -> tuple[Array, Array]:
         root, inverse = pair

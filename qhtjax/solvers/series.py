@@ -17,6 +17,7 @@ from jax import Array
 
 from qhtjax.solvers.near_identity import NearIdentity, halvings, norm, repeat, taylor_change
 from qhtjax.solvers.rows import Rows, binary_exponent, power_of_two
+from qhtjax.tracing import once
 
 _ORDER = 18  # of the Taylor series on one slice of the bin
 _ABSENT = -(2**24)  # the binary exponent of a coefficient that has no terms yet
@@ -81,7 +82,7 @@ def _positions(powers: Powers, exponents: np.ndarray) -> np.ndarray:
         position *= math.comb(variables + degree, degree)
         for k, running in enumerate(itertools.accumulate(itertools.islice(columns, variables))):
             position += _rank_terms(k, degree)[running]
-    return position
+    return position.astype(np.int32)
 
 
 @functools.cache
@@ -122,7 +123,7 @@ def expand(constant: Array, linear: list[Array], powers: Powers) -> Series:
     # Enough slices that the Taylor series on each covers every likely way to spread the events.
     doublings = halvings(norm(constant) + 4.0 * int(degrees.max()))
     small = constant * power_of_two(-doublings, dtype)
-    sizes = [binary_exponent(norm(matrix)) for matrix in linear]
+    sizes = [once(binary_exponent(norm(matrix))) for matrix in linear]
     units = [
         matrix * power_of_two(-size, dtype) for matrix, size in zip(linear, sizes, strict=True)
     ]
@@ -149,8 +150,12 @@ def _square(powers: Powers, series: Series) -> Series:
     left, right, product = _pairs(powers)
     whole = series.whole
     sums = jnp.maximum(series.exponents[left] + series.exponents[right], _ABSENT)
-    exponents = jax.ops.segment_max(sums, product, powers.size)
-    weights = power_of_two(sums - exponents[product], whole.dtype)
+    # A coefficient that is zero, if only by underflow, must not set the scale of one that is not.
+    present = once((whole != 0).any((1, 2)))
+    nonzero = jnp.where(present[left] & present[right], sums, 2 * _ABSENT)
+    exponents, fallback = (jax.ops.segment_max(x, product, powers.size) for x in (nonzero, sums))
+    exponents = jnp.where(exponents < _ABSENT, fallback, exponents)
+    weights = power_of_two(jnp.minimum(sums - exponents[product], 30), whole.dtype)
     terms = weights[:, None, None] * (whole[left] @ whole[right])
     constant = NearIdentity(series.entries[0], series.keep)
     constant = constant @ constant
@@ -160,7 +165,7 @@ def _square(powers: Powers, series: Series) -> Series:
 
 def _balance(series: Series) -> Series:
     """Move each coefficient's magnitude into its exponent."""
-    shifts = binary_exponent(jnp.abs(series.entries).max((1, 2)))
+    shifts = once(binary_exponent(jnp.abs(series.entries).max((1, 2))))
     shifts = shifts.at[0].set(jnp.where(series.keep.any(), 0, shifts[0]))
     factors = power_of_two(-shifts, series.entries.dtype)
     return Series(series.entries * factors[:, None, None], series.keep, series.exponents + shifts)

@@ -17,12 +17,11 @@ from qhtjax.solvers.near_identity import NearIdentity, exponential, taylor_chang
 from qhtjax.solvers.rows import Matrix, Rows
 
 TAYLOR_REACH = 2.0  # the largest norm that one Taylor step covers
+FULL_REACH = 6  # factors of 1e6 that float32 holds
 
 
 class AbstractStage(eqx.Module):
     """A completely positive map, which may depend on some channels of the outcome."""
-
-    measures: ClassVar[bool] = True
 
     @abc.abstractmethod
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Any]:
@@ -36,6 +35,11 @@ class AbstractStage(eqx.Module):
         return self
 
     @property
+    def reach(self) -> int:
+        """By how many factors of 1e6 the worst outcome can move the trace."""
+        return FULL_REACH
+
+    @property
     def elementwise(self) -> bool:
         return False
 
@@ -47,7 +51,7 @@ class AbstractStage(eqx.Module):
 class MatrixStage(AbstractStage):
     """A fixed map, as a superoperator."""
 
-    measures: ClassVar[bool] = False
+    reach: ClassVar[int] = 0
     matrix: Matrix
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, None]:
@@ -64,7 +68,7 @@ class MatrixStage(AbstractStage):
 class ConjugationStage(AbstractStage):
     """`ρ ↦ MρM†` for a fixed operator."""
 
-    measures: ClassVar[bool] = False
+    reach: ClassVar[int] = 0
     operator: NearIdentity
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, None]:
@@ -104,7 +108,7 @@ class Taylor(eqx.Module):
 class FlowStage(AbstractStage):
     """Unobserved evolution, `exp(flow)`."""
 
-    measures: ClassVar[bool] = False
+    reach: ClassVar[int] = 0
     flow: Flow
     taylor: Taylor
 

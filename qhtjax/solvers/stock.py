@@ -10,7 +10,7 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
-from qhtjax.solvers.coordinates import functional, rescale, trace
+from qhtjax.solvers.coordinates import functional, trace
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
@@ -93,8 +93,8 @@ class StockMap(AbstractBinMap):
 
         currents = jnp.asarray(outcome.currents, vectors.dtype).reshape(-1, vectors.shape[1])
         vectors = jax.vmap(step, 1, 1)(vectors, currents)
-        result, log = rescale(vectors)
-        return rows.unstack(result, state), jnp.where(trace(vectors) > 0, log, jnp.nan)
+        broken = jnp.where(trace(vectors) > 0, 0, jnp.nan).astype(vectors.dtype)
+        return rows.unstack(vectors, state), broken
 
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         vectors = rows.stack(state)

@@ -2,7 +2,7 @@
 
 Spreading a current evenly over the sub-steps would not converge, because the record does not say
 how it varied within the bin. That path is a Brownian bridge. It is summed over here on a lattice
-spaced by one sub-step's noise, where the trapezoid rule is accurate to about 1e-6, together with
+spaced by about one sub-step's noise, where the trapezoid rule is accurate to 1e-5, together with
 the counts so far. Every weight is positive, so states stay positive.
 """
 
@@ -19,12 +19,10 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
-from qhtjax.solvers.coordinates import relative_weights, trace
+from qhtjax.solvers.coordinates import NO_WEIGHT, relative_weights, rescale, trace
 from qhtjax.solvers.counts import count_powers
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.series import rank
-
-_NO_EDGE = -1e30
 
 
 class Edges(NamedTuple):
@@ -49,15 +47,20 @@ class Lattice:
     jump: int
 
     @property
+    def spacing(self) -> float:
+        """In units of one sub-step's noise. Few steps make a narrow bridge, which needs less."""
+        return min(1.0, math.sqrt(self.steps / 5))
+
+    @property
     def band(self) -> int:
         """The largest move in one sub-step."""
-        return 4 + self.jump
+        return math.ceil((4 + self.jump) * math.sqrt(1 - 1 / self.steps) / self.spacing)
 
     @property
     def width(self) -> int:
         """The largest excess: 4.5 standard deviations of the bridge, plus a jump at the middle."""
         reach = 2.25 * math.sqrt(self.steps) + (self.jump + 0.5) * self.steps / 4
-        return min(max(math.ceil(reach), self.band), self.band * (self.steps // 2))
+        return min(max(math.ceil(reach / self.spacing), self.band), self.band * (self.steps // 2))
 
     @property
     def edges_a_step(self) -> int:
@@ -87,12 +90,15 @@ class Lattice:
         sources = np.argsort(~allowed, axis=0, kind="stable")[: allowed.sum(0).max()]
         chosen = sources, np.arange(len(after))[None]
         moves = np.where(allowed[chosen][..., None], moves[chosen], 0)
-        logs = -(moves[..., : self.currents] ** 2).sum(-1) / 2 - self.currents * self._log_total()
-        return Edges(sources, moves, np.where(allowed[chosen], logs, _NO_EDGE))
+        logs = (
+            -((self.spacing * moves[..., : self.currents]) ** 2).sum(-1) / 2
+            - self.currents * self._log_total()
+        )
+        return Edges(sources.astype(np.int32), moves, np.where(allowed[chosen], logs, NO_WEIGHT))
 
     def _log_total(self) -> float:
         """One sub-step's share of the log of the weight of all paths of one current."""
-        kernel = np.exp(-(np.arange(-self.band, self.band + 1) ** 2) / 2)
+        kernel = np.exp(-((self.spacing * np.arange(-self.band, self.band + 1)) ** 2) / 2)
         weights = (np.arange(-self.width, self.width + 1) == 0).astype(float)
         for _ in range(self.steps):
             weights = np.convolve(weights, kernel / kernel.sum(), "same")
@@ -131,11 +137,16 @@ class Substeps(AbstractBinMap):
 
             moves = np.moveaxis(edges.moves, -1, 0)[..., None]
             part = Outcome(
-                tuple(flat(u[None, None] + moves[k].astype(u.dtype)) for k, u in enumerate(shares)),
+                tuple(
+                    flat(u[None, None] + (lattice.spacing * moves[k]).astype(u.dtype))
+                    for k, u in enumerate(shares)
+                ),
                 tuple(flat(counts.astype(np.int32)) for counts in moves[lattice.currents :]),
             )
             before = rows.unstack(nodes[0][:, edges.sources].reshape(size, -1), state)
             after, logs = self._step(index).absorb(before, part)
+            after, scales = rescale(after)
+            logs += scales
             logs += flat(nodes[1][edges.sources] + edges.log_weights[..., None].astype(logs.dtype))
             weights, shift = relative_weights(
                 logs.reshape(ways, -1), trace(after).reshape(ways, -1)
@@ -161,7 +172,7 @@ class Substeps(AbstractBinMap):
         def step(vectors: Array, inputs: tuple[Array, Noise]) -> tuple[Array, Outcome]:
             current, fine = rows.unstack(vectors, state), self._step(inputs[0])
             outcome = fine.draw(current, inputs[1])
-            return rows.stack(fine.absorb(current, outcome)[0]), outcome
+            return rows.stack(rescale(fine.absorb(current, outcome)[0])[0]), outcome
 
         steps = self.lattice.steps
         parts = jax.lax.scan(step, rows.stack(state), (jnp.arange(steps), noise))[1]

@@ -15,11 +15,11 @@ from qhtjax.models.detectors import (
     dark_rate_status,
     efficiency_status,
 )
-from qhtjax.models.modulated import evaluate, hides_tracers, map_matrices, sample, terms
+from qhtjax.models.modulated import evaluate, map_matrices, sample, terms
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.generator import Generator
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module, complex_dtype, is_concrete
+from qhtjax.tracing import array_module, complex_dtype
 
 INPUT_TOLERANCE = 1e-5  # lets through what was rounded to float32, and no more
 
@@ -43,10 +43,6 @@ class MasterEquation(eqx.Module):
     @property
     def varies(self) -> bool:
         return any(callable(value) or value.ndim for value in self.coefficients)
-
-    @property
-    def is_concrete(self) -> bool:
-        return is_concrete(self) and not any(map(hides_tracers, self.coefficients))
 
     @property
     def current_detectors(self) -> list[AbstractCurrentDetector]:
@@ -105,15 +101,18 @@ class MasterEquation(eqx.Module):
             for detector in self.current_detectors
             for amplitude in detector.amplitudes(lambda value: sample(value, time, bin, wide))
         ]
+        counters = matrices([matrix(counter.operator) for counter in self.counters])
+        oscillators = settings([counter.local_oscillator for counter in self.counters], wide)
         return Generator(
             jnp.zeros(shape, wide) if self.hamiltonian is None else matrix(self.hamiltonian),
             matrices([matrix(operator) for operator in self.dissipators]),
             matrices([operator for operator, _ in currents]),
             settings([efficiency for _, efficiency in currents]),
-            matrices([matrix(counter.operator) for counter in self.counters]),
+            counters,
             settings([counter.efficiency for counter in self.counters]),
             settings([counter.dark_rate for counter in self.counters]),
-            settings([counter.local_oscillator for counter in self.counters], wide),
+            oscillators,
+            counters + oscillators[:, None, None] * jnp.eye(self.dimension, dtype=wide)[None],
         )
 
 

@@ -8,6 +8,7 @@ import jax
 import numpy as np
 
 from qhtjax.models.interface import Clock
+from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, state_status
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
@@ -45,13 +46,14 @@ def plan(
     solver = Splitting() if solver is None else solver
     solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver)
     status = worst(state_status(initial), _coefficient_status(equation, clock))
+    equation = pin_functions(equation)
     powers = tuple(map(nilpotency, equation.current_operators))
     state, basis = as_density_matrix(initial), measurement_basis(equation)
     if basis is not None:
         equation, state = equation.map_matrices(lambda x: rotate(x, basis)), rotate(state, basis)
 
     timeline = Timeline(equation, clock if equation.varies else Clock(clock.dt, 1), np.dtype(dtype))
-    concrete = equation.is_concrete and is_concrete(timeline)
+    concrete = is_concrete(timeline)
     with now(concrete):
         survey, valid = _survey(timeline)
     if concrete:
@@ -93,19 +95,33 @@ def plan(
     coordinates = to_coordinates(state).astype(dtype)
     sparse = maps is not None and concrete and is_concrete(state)
     support = np.flatnonzero(coordinates) if sparse else range(state.size)
+    strong = survey.strong & isinstance(solver, Splitting)
     return QuantumStepper(
         timeline=timeline,
         maps=maps,
         initial=coordinates,
         basis=basis,
         status=status,
-        strong=survey.strong & isinstance(solver, Splitting),
+        strong=strong,
+        pure=_stays_pure(state, survey, solver, structure, dtype),
+        surely_strong=concrete and bool(strong),
         solver=solver,
         structure=structure,
         support=tuple(map(int, support)),
         watch=watch,
         precision=timeline.dtype,
     )
+
+
+def _stays_pure(state: Any, survey: Survey, solver: Any, structure: Structure, dtype: Any) -> Any:
+    """Whether a pure state meets one Kraus operator a bin. See `QuantumStepper.pure`."""
+    one_kraus = isinstance(solver, Splitting) and solver.steps == 1
+    if not one_kraus or len(structure.channels_by_detector) > 1 or structure.dimension == 1:
+        return None
+    pure = (1 - (abs(state) ** 2).sum() < 4 * np.finfo(dtype).eps) & ~survey.mixes
+    if is_concrete(pure) and not pure:
+        return None
+    return pure.astype(dtype).reshape(1)
 
 
 def _coefficient_status(equation: MasterEquation, clock: Clock) -> Any:

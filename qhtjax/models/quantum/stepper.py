@@ -21,7 +21,13 @@ from qhtjax.solvers.coordinates import dagger, functional, to_coordinates, to_ma
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module, complex_dtype, is_concrete, is_differentiated
+from qhtjax.tracing import (
+    array_module,
+    complex_dtype,
+    forbid_derivative,
+    is_concrete,
+    is_differentiated,
+)
 
 _UNROLLED = 3  # levels up to which a state is a tuple of scalars
 
@@ -52,6 +58,7 @@ class QuantumStepper(AbstractStepper):
     Attributes:
         maps: The map of every bin, or `None` if it varies.
         strong: Whether a current is drawn by a discrete choice, which has no derivative.
+        pure: `[1.0]` if the state stays pure; `[0.0]` or `None` if not.
         support: The coordinates of `initial` that may be non-zero.
         watch: Whether `review` judges the step on the states visited.
     """
@@ -62,6 +69,8 @@ class QuantumStepper(AbstractStepper):
     basis: Any
     status: Any
     strong: Any
+    pure: Array | None
+    surely_strong: bool = eqx.field(static=True)
     solver: AbstractBinSolver = eqx.field(static=True)
     structure: Structure = eqx.field(static=True)
     support: tuple[int, ...] = eqx.field(static=True)
@@ -135,15 +144,23 @@ class QuantumStepper(AbstractStepper):
         return jax.vmap(self._build)(bins) if self.maps is None else None
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
-        vector, log = (self.maps or shared).absorb(state.vector, outcome)
-        return State(rows.conform(vector, state.vector), state.visited), log
+        vector, scale = coordinates.rescale_exactly(state.vector)
+        vector, log = (self.maps or shared).absorb(vector, outcome)
+        return State(rows.conform(vector, state.vector), state.visited), scale + log
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
-        return (self.maps or shared).draw(state.vector, noise)
+        outcome = (self.maps or shared).draw(coordinates.rescale_exactly(state.vector)[0], noise)
+        if self.surely_strong:
+            return forbid_derivative((outcome, state), Status.STRONG_DERIVATIVE.message)[0]
+        return outcome
 
     def settle(self, state: State) -> tuple[State, Array]:
-        vector = coordinates.repair(state.vector) if self.solver.positive else state.vector
-        vector, log = coordinates.normalise(vector)
+        vector, log = coordinates.rescale(state.vector)
+        log = jnp.where(coordinates.trace(state.vector) == 0, -jnp.inf, log)
+        if self.solver.positive:
+            pure = None if self.pure is None else self.pure[0]
+            vector, more = coordinates.rescale(coordinates.repair(vector, pure))
+            log += more
         return State(vector, None if state.visited is None else state.visited + vector), log
 
     def expose(self, state: State) -> Array:
@@ -170,12 +187,12 @@ class QuantumStepper(AbstractStepper):
 
     def review(self, state: State, drawn: bool) -> Array:
         status = np.int32(Status.OK)
-        if drawn:
+        if drawn and not self.surely_strong:
             refused = self.strong & (is_differentiated(rows.stack(state.vector)) > 0)
             status = flag(Status.STRONG_DERIVATIVE, refused)
         if state.visited is None:
             return jnp.asarray(status)
-        typical = to_matrix(coordinates.normalise(state.visited.sum(1, keepdims=True))[0][:, 0])
+        typical = to_matrix(coordinates.rescale(state.visited.sum(1, keepdims=True))[0][:, 0])
         survey = self.timeline.survey(typical)[0]
         return worst(status, self.solver.status(survey, self.structure))
 

@@ -1,0 +1,95 @@
+import json
+
+import numpy as np
+import pytest
+
+import qhtjax as qht
+from qhtjax.cli import main
+from tests.support import EMITTER, KEY, approx, needs_emitter
+
+SOURCES = """
+import qhtjax as qht
+print("loading")
+dt, duration = 0.5, 2.0
+def hypotheses(rate=2.0):
+    return [qht.QuantumModel(initial=[1], detectors=[qht.Counter([[r**0.5]])]) for r in (0, rate)]
+"""
+
+
+@pytest.fixture
+def run(capsys, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "sources.py").write_text(SOURCES)
+
+    def run(*arguments):
+        status = main([str(argument) for argument in arguments])
+        return status, *capsys.readouterr()
+
+    return run
+
+
+@needs_emitter
+def test_decide_on_the_measured_emitter(run):
+    status, out, _ = run("decide", "blinking-emitter", EMITTER, "--dt", "1e-6")
+    assert status == 0
+    assert "ln Λ       28266.2\n" in out and "decision   h1" in out
+
+
+def test_decide_on_a_numpy_record_with_parameters(run):
+    h0, h1 = qht.scenarios.rabi_frequency(omega1=3, efficiency=0.5)
+    record = qht.simulate(h1, key=KEY, dt=0.05, duration=10).record
+    np.save("record.npy", record.increments)
+    options = [
+        "--dt",
+        "0.05",
+        "--omega1",
+        "3",
+        "--efficiency",
+        "0.5",
+        "--priors",
+        "0.9",
+        "0.1",
+        "--json",
+    ]
+    result = json.loads(run("decide", "rabi-frequency", "record.npy", *options)[1])
+    ratio = float(qht.log_likelihood_ratio(h0, h1, record))
+    assert result["log_likelihood_ratio"] == approx(ratio)
+    assert result["posterior"][1] == approx(1 / (1 + 9 * np.exp(-ratio)))
+    assert result["hypothesis"] == (ratio >= np.log(9))
+
+
+def test_infinite_evidence_is_valid_json(run):
+    np.savetxt("clicks.csv", [0, 1])
+    out = run("decide", "sources.py", "clicks.csv", "--dt", 0.5, "--json")[1]
+    assert json.loads(out, parse_constant=pytest.fail)["log_likelihood_ratio"] == np.inf
+
+
+def test_errors_from_a_python_file(run, tmp_path):
+    result = json.loads(run("errors", "sources.py", "--rate", 0.5, "--json")[1])
+    assert result["false_alarm"]["value"] == 0
+    assert abs(result["miss"]["value"] - np.exp(-1)) < 4 * result["miss"]["standard_error"]
+    status, out, _ = run("errors", "sources.py", "--rate", 0.5, "--plot", "errors.png")
+    assert status == 0 and "false alarm  < 3.8e-05" in out
+    assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
+
+
+@pytest.mark.parametrize(
+    "line, message",
+    [
+        ("errors rabbi", "SCENARIO must be"),
+        ("errors rabi-frequency --efficiency 2", "[0, 1]"),
+        ("errors rabi-frequency --decay -1", "at least 0"),
+        ("errors rabi-frequency --detection eye", "homodyne"),
+        ("errors rabi-frequency --dt 0.3", "whole number of bins"),
+        ("errors rabi-frequency --plot missing/x.png", "folder that exists"),
+        ("errors rabi-frequency --plot sources.py", "must end in"),
+        ("errors sources.py --rate nan", "sources.py, line 6"),
+        ("decide rabi-frequency missing.csv --dt 1", "missing.csv"),
+        ("decide rabi-frequency sources.py --dt 1", "no row"),
+    ],
+)
+def test_bad_input_gets_one_clear_line(run, line, message):
+    status, out, error = run(*line.split())
+    assert (status, out) == (2, "")
+    assert message in error.splitlines()[-1]

@@ -1,0 +1,74 @@
+import re
+import subprocess
+import sys
+
+import diffrax
+import jax
+import numpy as np
+import pytest
+
+import qhtjax as qht
+from qhtjax.operators import sigma_z
+from tests.support import KEY, atom, random_model
+
+
+def test_importing_changes_no_setting_and_loads_no_extra():
+    code = (
+        "import os, sys, jax, diffrax; before = dict(jax.config.values), dict(os.environ);"
+        "import qhtjax; assert before == (dict(jax.config.values), dict(os.environ));"
+        "assert 'matplotlib' not in sys.modules"
+    )
+    assert subprocess.run([sys.executable, "-c", code]).returncode == 0
+
+
+@pytest.mark.parametrize(
+    "solver, detectors", [(None, "hc"), (qht.ExactMap(order=4), "h"), (diffrax.Heun(), "h")]
+)
+def test_no_product_can_run_in_tf32(solver, detectors, float32):
+    def run(model):
+        record = qht.simulate(
+            jax.lax.stop_gradient(model), key=KEY, dt=0.1, duration=1, solver=solver
+        ).record
+        result = qht.filter(model, record, observables=[np.eye(4)], solver=solver)
+        return result.log_likelihood + result.expectations.sum() + result.signals.sum()
+
+    text = jax.jit(jax.value_and_grad(run)).lower(random_model(0, 4, detectors)).as_text()
+    products = re.findall(r"stablehlo\.(?:dot_general|convolution).*", text)
+    assert len(products) > 20
+    assert all("HIGHEST, HIGHEST" in product for product in products)
+
+
+def test_new_values_compile_nothing(caplog):
+    def run(omega, efficiency, dt, trajectories):
+        models = atom(omega, efficiency), atom(2 * omega, efficiency)
+        qht.error_probabilities(
+            *models, key=KEY, dt=dt, duration=20 * dt, trajectories=trajectories
+        )
+        qht.filter(
+            models[0], qht.Record(dt=dt, increments=[0.1, omega]), observables=[omega * sigma_z]
+        )
+
+    run(1.0, 0.6, 0.05, 2000)
+    with jax.log_compiles():
+        run(1.3, 0.7, 0.02, 3000)
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+
+
+def test_monte_carlo_memory_is_flat_in_bins_and_trajectories(float32):
+    def memory(duration, trajectories):
+        def run(key):
+            options = {"dt": 0.01, "duration": duration, "trajectories": trajectories}
+            return qht.error_probabilities(atom(1.0), atom(2.0), key=key, **options).miss
+
+        return jax.jit(run).lower(KEY).compile().memory_analysis().temp_size_in_bytes
+
+    assert memory(64_000, 10**11) < 1.2 * memory(64, 10**4) < 1e6
+
+
+def test_results_that_would_not_fit_are_refused_at_once():
+    with pytest.raises(ValueError, match="limit"):
+        qht.simulate(atom(1.0), key=KEY, dt=1e-3, duration=1e3, trajectories=10**6)
+    with pytest.raises(ValueError, match="limit"):
+        qht.simulate(atom(1.0), key=KEY, dt=1e-9, duration=1e3)
+    with pytest.raises(ValueError, match="maps for one bin"):
+        qht.log_likelihood(atom(1.0, 1.0, qht.Counter), qht.Record(dt=0.1, counts=[10**9]))
