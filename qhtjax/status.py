@@ -108,8 +108,8 @@ def worst(*statuses: Any) -> Any:
 def enforce(value: T, status: Any) -> T:
     """Return `value`, or raise: now if `status` is concrete, else when `value` is computed."""
     if is_concrete(status):
-        if code := int(np.max(status, initial=0)):
-            raise ValueError(Status(code).message)
+        if found := int(np.max(status, initial=0)):
+            raise ValueError(Status(found).message)
         return value
     code = jnp.max(status)
     one = eqx.branched_error_if(jnp.int32(1), code > 0, code, [each.message for each in Status])

@@ -38,7 +38,7 @@ def array_module(*trees: Any) -> ModuleType:
 
 
 def as_numbers(value: Any, name: str) -> Any:
-    """`value` as a numeric array that is concrete if `value` is, and that nobody else can change."""
+    """`value` as a numeric array of its own, which is concrete if `value` is."""
     try:
         array = value if isinstance(value, Array) else array_module(value).array(value)
     except (TypeError, ValueError) as error:
@@ -80,9 +80,9 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
-def compiled(function: Callable[P, T]) -> Callable[P, T]:
+def compiled(function: Callable[..., T], **options: Any) -> Callable[..., T]:
     """Compile `function` with full-precision products. Arguments other than arrays are static."""
-    return eqx.filter_jit(full_precision(function))
+    return eqx.filter_jit(full_precision(function), **options)
 
 
 _inside_kernel = contextvars.ContextVar("inside_kernel", default=False)
@@ -124,7 +124,7 @@ def with_tangent(function: Callable[[Any], T], tangent: Callable[[Any], T], valu
     """`function(value)`, with the derivative that `tangent` makes of the input's."""
     if _inside_kernel.get():
         return function(value)
-    wrapped = jax.custom_jvp(lambda value: function(value))
+    wrapped = jax.custom_jvp(full_precision(lambda value: function(value)))  # traced late, too
     wrapped.defjvp(lambda primals, tangents: (wrapped(*primals), tangent(*tangents)))
     return wrapped(value)
 

@@ -46,9 +46,10 @@ def run(scenario: Scenario, options: argparse.Namespace) -> str:
         names = "log_likelihood_ratio", "posterior", "log_threshold"
         fields = {name: getattr(result, name) for name in names}
         return to_json(fields | {"hypothesis": hypothesis, "bins": record.bins, "trials": trials})
+    batch = f"{trials:,} trials of " if trials > 1 else ""
     return "\n".join(
         [
-            f"record     {f'{trials:,} trials of ' * (trials > 1)}{record.bins:,} bins of {record.dt:g}",
+            f"record     {batch}{record.bins:,} bins of {record.dt:g}",
             f"ln Λ       {result.log_likelihood_ratio:.6g}",
             f"posterior  h0 {result.posterior[0]:.6g}, h1 {result.posterior[1]:.6g}",
             f"decision   h{hypothesis} (threshold ln Λ = {result.log_threshold:.6g})",

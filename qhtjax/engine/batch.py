@@ -36,7 +36,7 @@ class Recorded(eqx.Module):
 
     increments: Array
     counts: Array
-    root_dt: Array
+    root_dt: Any
 
     def proposal(self, members: Array) -> AbstractProposal:
         currents = (self.increments[members] / self.root_dt).T
@@ -48,7 +48,7 @@ class Simulated(eqx.Module):
 
     key: Array
     first: Count
-    root_dt: Array
+    root_dt: Any
 
     def proposal(self, members: Array) -> AbstractProposal:
         return Draw(trajectory_keys(self.key, 0, self.first.plus(members)))

@@ -63,7 +63,7 @@ def each_chunk(run: Callable[[int], T], count: int, chunk: int, progress: tqdm.t
         yield run(0)
         progress.update(count)
         return
-    settings = jax.config.jax_enable_x64, jax.config.jax_default_device  # these are per thread
+    settings = jax.enable_x64.value, jax.default_device.value  # these are per thread
 
     def work(first: int) -> T:
         with jax.enable_x64(settings[0]), jax.default_device(settings[1]):

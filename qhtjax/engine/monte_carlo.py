@@ -84,8 +84,11 @@ def count_errors(
 
 
 def _merge(first: Tally, second: Tally) -> Tally:
-    sums = (a.plus(b.low, b.high) for a, b in zip(first[:2], second[:2], strict=True))
-    return Tally(*sums, worst(first.status, second.status))  # type: ignore[call-arg]
+    def add(a: Count, b: Count) -> Count:
+        return a.plus(b.low, b.high)
+
+    by_time, by_threshold = map(add, first[:2], second[:2])
+    return Tally(by_time, by_threshold, worst(first.status, second.status))
 
 
 def _run_chunk(

@@ -4,12 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-import equinox as eqx
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from qhtjax.engine.loop import Steppers
-from qhtjax.tracing import compiled, full_precision, is_concrete, is_staging
+from qhtjax.tracing import compiled, is_concrete, is_staging
 
 T = TypeVar("T")
 
@@ -17,7 +16,7 @@ _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
 def on_cpu() -> bool:
-    device = jax.config.jax_default_device or jax.default_backend()
+    device = jax.default_device.value or jax.default_backend()
     return getattr(device, "platform", device) == "cpu"
 
 
@@ -35,7 +34,7 @@ def call(function: Callable[..., T], *args: Any) -> T:
 @functools.cache
 def _compile(function: Callable, tuned: bool) -> Callable:
     if tuned and _has_wide_vectors():
-        return eqx.filter_jit(full_precision(function), compiler_options=_WIDE_VECTORS)
+        return compiled(function, compiler_options=_WIDE_VECTORS)
     return compiled(function)
 
 

@@ -87,7 +87,7 @@ def wanted_by_filter(
 def as_filtered(results: Results, times: Any, throw: bool) -> Filtered:
     saved = results.saved
     assert saved.log_likelihoods is not None
-    values = (
+    values: Any = (
         saved.states,
         saved.expectations,
         saved.signals,
@@ -95,7 +95,8 @@ def as_filtered(results: Results, times: Any, throw: bool) -> Filtered:
         results.final_state,
         results.log_likelihoods[0].value,
     )
-    return Filtered(times, *conclude(values, results.status, throw), results.status)
+    fields: Any = times, *conclude(values, results.status, throw), results.status
+    return Filtered(*fields)
 
 
 def log_likelihood(

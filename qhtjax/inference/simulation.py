@@ -89,8 +89,8 @@ def simulate(
         saved.expectations,
         results.final_state,
     )
-    increments, counts, *rest = conclude(values, status, throw)
+    increments, counts, states, expectations, final_state = conclude(values, status, throw)
     record = None
     if wanted.record:
         record = Record.unchecked(dt=dt, increments=increments, counts=counts, start=start)
-    return Simulation(record, edge_times(clock, saves), *rest, status)  # type: ignore[call-arg]
+    return Simulation(record, edge_times(clock, saves), states, expectations, final_state, status)

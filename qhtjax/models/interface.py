@@ -77,11 +77,9 @@ class AbstractStepper(eqx.Module):
 
     Attributes:
         status: What planning found wrong, as a `Status`.
-        max_counts: The most counts in a bin, over all counters, that `absorb` accepts.
     """
 
     status: eqx.AbstractVar[Any]
-    max_counts: eqx.AbstractVar[int]
 
     @abc.abstractmethod
     def start(self, lanes: int, exposed: Any = None) -> Any:
@@ -123,6 +121,11 @@ class AbstractStepper(eqx.Module):
     @abc.abstractmethod
     def dtype(self) -> np.dtype:
         """The real working type."""
+
+    @property
+    @abc.abstractmethod
+    def max_counts(self) -> int:
+        """The most counts in a bin, over all counters, that `absorb` accepts."""
 
     @property
     @abc.abstractmethod

@@ -52,7 +52,7 @@ def read_record(
     if table.shape[-1] != len(kinds):
         raise ValueError(
             f"{path} gives {table.shape[-1]} column(s) for {len(kinds)} channel(s). It needs one "
-            "bin in each row, and decimal points, not commas. Choose among `columns` if it has more."
+            "bin in each row, and decimal points, not commas. If it has more, choose `columns`."
         )
     is_current = np.array(kinds) == "current"
     currents, counts = table[..., is_current], table[..., ~is_current]

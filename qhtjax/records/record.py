@@ -50,7 +50,7 @@ class Record(eqx.Module):
         if len(shapes) > 1:
             raise ValueError(
                 "`increments` and `counts` must agree in all but their last axis, but have the "
-                f"shapes {np.shape(self.increments)} and {np.shape(self.counts)}."
+                f"shapes {[part.shape for part in jax.tree.leaves(self)]}."
             )
         if 0 in shapes.pop():
             raise ValueError("The record is empty: it needs at least one bin.")

@@ -97,10 +97,10 @@ def split(generator: Generator, structure: Structure, taylor: Taylor) -> Chain:
     if structure.counters:
         clicks, most = generator.clicks, structure.max_counts
         if structure.tabulate:
-            groups.insert(0, [tabulated_counts(rest, clicks, most)])
+            groups.insert(len(groups) // 2, [tabulated_counts(rest, clicks, most)])
         else:
             longer = Taylor(taylor.steps, taylor.order + 2 * most)
-            groups.insert(0, [DirectCountsStage(rest, clicks, longer, most)])
+            groups.insert(len(groups) // 2, [DirectCountsStage(rest, clicks, longer, most)])
         order_matters = jnp.array(True)
     elif groups:
         ends = [FlowStage(rest.times(0.5), taylor)]

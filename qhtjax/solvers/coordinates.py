@@ -156,7 +156,7 @@ def _squared(state: Rows) -> Rows:
     return rows.scale(rescale(squared)[0], trace(state))
 
 
-def _square_entry(state: Rows, row: int, column: int) -> Array | None:
+def _square_entry(state: Rows, row: int, column: int) -> Any:
     """One coordinate of ρ², elementwise."""
     dimension = math.isqrt(len(state))
     if state[row * dimension + column] is None:

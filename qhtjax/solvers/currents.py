@@ -13,7 +13,6 @@ Only `exp(uL)` depends on the outcome. The three stages here compute it for a di
 nilpotent L, and for any L. They agree to rounding.
 """
 
-import functools
 from operator import itemgetter
 from typing import Any
 
@@ -233,7 +232,9 @@ def _small_exponential(operator: Array, factors: Array) -> Array:
     for power in range(2, order + 1):
         terms.append(terms[-1] @ unit / power)
     scaled = (factors * size).astype(operator.dtype)[:, None, None]
-    change = functools.reduce(lambda inner, term: (inner + term[None]) * scaled, terms[::-1], 0)
+    change = jnp.zeros_like(scaled)
+    for term in reversed(terms):
+        change = (change + term[None]) * scaled
     return jnp.eye(len(unit), dtype=unit.dtype)[None] + change
 
 

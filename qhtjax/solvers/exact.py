@@ -144,7 +144,8 @@ class HermiteMap(AbstractBinMap):
             counts = draw_counts(tails, noise.uniforms[0], structure.counters, structure.max_counts)
         index = self._index(counts, vectors.shape[1])
         weights = jnp.take_along_axis(weights, index[None, None], 0)[0]
-        exponents, currents = self.powers.exponents, []
+        exponents = self.powers.exponents
+        currents: list[Array] = []
         for channel, draw in enumerate(noise.normals):
             marginal = exponents[:, channel + 1 :].sum(1) == 0
             degree = exponents[:, channel] == np.arange(self._order + 1)[:, None]

@@ -24,8 +24,8 @@ _LARGEST_NORM = 0.5  # of one step's Lindbladian
 class Stock(AbstractBinSolver):
     """A diffrax solver, given the Itô or the Stratonovich equation as it requires."""
 
-    solver: diffrax.AbstractSolver = eqx.field(static=True)
-    max_counts: ClassVar[None] = None
+    solver: diffrax.AbstractSolver = eqx.field(static=True, kw_only=True)
+    max_counts: None = eqx.field(static=True, default=None)
 
     def __check_init__(self) -> None:
         solver = self.solver
@@ -87,7 +87,7 @@ class StockMap(AbstractBinMap):
 
         def step(vector: Array, increments: Array) -> Array:
             noise = diffrax.ControlTerm(Diffusion(self.equation), _Straight(increments))
-            terms = diffrax.MultiTerm(diffrax.ODETerm(drift), noise)
+            terms: Any = diffrax.MultiTerm(diffrax.ODETerm(drift), noise)
             memory = self.solver.init(terms, start, end, vector, None)
             return self.solver.step(terms, start, end, vector, None, memory, False)[0]
 

@@ -86,7 +86,7 @@ class Lattice:
     def _connect(self, before: np.ndarray, after: np.ndarray) -> Edges:
         moves = after[None].astype(np.int16) - before[:, None].astype(np.int16)
         excess, counts = moves[..., : self.currents], moves[..., self.currents :]
-        allowed = (abs(excess) <= self.band).all(-1) & (counts >= 0).all(-1)
+        allowed: Any = (abs(excess) <= self.band).all(-1) & (counts >= 0).all(-1)
         sources = np.argsort(~allowed, axis=0, kind="stable")[: allowed.sum(0).max()]
         chosen = sources, np.arange(len(after))[None]
         moves = np.where(allowed[chosen][..., None], moves[chosen], 0)

@@ -19,7 +19,7 @@ class Survey(eqx.Module):
         clicks: A bound on the mean number of clicks.
         signal: A bound on the mean of a current, in units of its noise.
         strong: Whether some current is drawn as a discrete mixture.
-        mixes: Whether there are clicks or anything is lost, either of which mixes a pure state.
+        mixes: Whether anything goes unobserved by the currents.
         error: The relative error of splitting the currents from the other dynamics.
         jump: By how much, in units of its noise, the dynamics make a current's mean jump.
         variation: The relative error of taking time-dependent coefficients at the middle.
@@ -50,7 +50,7 @@ def survey(generator: Generator, typical: Array | None = None) -> Survey:
         clicks=clicks,
         signal=2 * jnp.max(norm(measured), initial=zero),
         strong=jax.vmap(is_strong)(measured).any(),
-        mixes=(lost.weights * norm(lost.jumps) > 0).any() | (clicks > 0),
+        mixes=(lost.weights * norm(lost.jumps) > 0).any(),
         error=jnp.max(error, initial=zero),
         jump=jnp.max(jump, initial=zero),
         variation=zero,

@@ -40,18 +40,7 @@ def test_decide_on_a_numpy_record_with_parameters(run):
     h0, h1 = qht.scenarios.rabi_frequency(omega1=3, efficiency=0.5)
     record = qht.simulate(h1, key=KEY, dt=0.05, duration=10).record
     np.save("record.npy", record.increments)
-    options = [
-        "--dt",
-        "0.05",
-        "--omega1",
-        "3",
-        "--efficiency",
-        "0.5",
-        "--priors",
-        "0.9",
-        "0.1",
-        "--json",
-    ]
+    options = ["--dt=0.05", "--omega1=3", "--efficiency=0.5", "--priors", 0.9, 0.1, "--json"]
     result = json.loads(run("decide", "rabi-frequency", "record.npy", *options)[1])
     ratio = float(qht.log_likelihood_ratio(h0, h1, record))
     assert result["log_likelihood_ratio"] == approx(ratio)

@@ -194,7 +194,7 @@ def test_basis_time_unit_and_channel_order_change_no_likelihood():
 
     reversed_model = eqx.tree_at(lambda m: m.detectors, model, model.detectors[::-1])
     swapped = qht.Record(dt=0.05, increments=record.increments[:, ::-1], counts=record.counts)
-    assert qht.log_likelihood(reversed_model, swapped) == approx(expected, abs=1e-5)
+    assert qht.log_likelihood(reversed_model, swapped) == approx(expected, abs=1e-11)
 
 
 @pytest.mark.parametrize("unit", [1e-9, 1e6])

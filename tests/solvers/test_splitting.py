@@ -280,7 +280,7 @@ def test_large_system_is_judged_on_the_levels_that_it_visits():
 
 @slow
 def test_operators_and_superoperators_agree():
-    """A model inside a larger space, where maps are no longer tabulated, has the same likelihood."""
+    """A model inside a larger space, where maps are not tabulated, has the same likelihood."""
     small = random_model(7, 3, "hc")
     rng = np.random.default_rng(0)
     isometry = np.linalg.qr(random_matrix(rng, 18))[0][:, :3]

@@ -44,7 +44,7 @@ def plan(
 ) -> QuantumStepper:
     """See `AbstractModel.plan`. Traced leaves are taken as general; concrete ones specialise."""
     solver = Splitting() if solver is None else solver
-    solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver)
+    solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
     status = worst(state_status(initial), _coefficient_status(equation, clock))
     equation = pin_functions(equation)
     powers = tuple(map(nilpotency, equation.current_operators))
@@ -116,6 +116,7 @@ def plan(
 def _stays_pure(state: Any, survey: Survey, solver: Any, structure: Structure, dtype: Any) -> Any:
     """Whether a pure state meets one Kraus operator a bin. See `QuantumStepper.pure`."""
     one_kraus = isinstance(solver, Splitting) and solver.steps == 1
+    one_kraus &= not structure.counters
     if not one_kraus or len(structure.channels_by_detector) > 1 or structure.dimension == 1:
         return None
     pure = (1 - (abs(state) ** 2).sum() < 4 * np.finfo(dtype).eps) & ~survey.mixes

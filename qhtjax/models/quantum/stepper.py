@@ -78,7 +78,7 @@ class QuantumStepper(AbstractStepper):
     precision: np.dtype = eqx.field(static=True)
 
     @property
-    def max_counts(self) -> int:  # type: ignore[override]
+    def max_counts(self) -> int:
         return self.structure.max_counts
 
     @property
@@ -103,37 +103,28 @@ class QuantumStepper(AbstractStepper):
         return 2 * self.structure.dimension**2
 
     def start(self, lanes: int, exposed: Any = None) -> State:
-        size, support = self.structure.dimension**2, self.support
+        unrolled = self.structure.dimension <= _UNROLLED
         if exposed is not None:
             exposed = exposed.astype(complex_dtype(self.dtype))
-            vector = to_coordinates(
-                exposed if self.basis is None else rotate(exposed, self.basis)
-            ).T
-            support = tuple(range(size))
-        if self.structure.dimension <= _UNROLLED:
-            vector = self._reachable(
-                tuple(
-                    None
-                    if i not in support
-                    else jnp.full(lanes, self.initial[i], self.dtype)
-                    if exposed is None
-                    else vector[i]
-                    for i in range(size)
-                )
-            )
-        elif exposed is None:
-            vector = jnp.broadcast_to(self.initial[:, None], (size, lanes))
+            matrices = exposed if self.basis is None else rotate(exposed, self.basis)
+            vector = to_coordinates(matrices).T
+            vector = tuple(vector) if unrolled else vector
+        elif unrolled:
+            filled = {i: jnp.full(lanes, self.initial[i], self.dtype) for i in self.support}
+            vector = self._reachable(tuple(map(filled.get, range(len(self.initial)))))
+        else:
+            vector = jnp.broadcast_to(self.initial[:, None], (len(self.initial), lanes))
         return State(vector, vector if self.watch else None)
 
     def _reachable(self, vector: Rows) -> Rows:
         """Write out the coordinates that can ever be non-zero. The others cost nothing."""
-        lane = jax.tree.leaves(vector)[0]
+        maps, lane = self.maps, jax.tree.leaves(vector)[0]
         counts = (jax.ShapeDtypeStruct(lane.shape, jnp.int32),) * self.structure.counters
         outcome = Outcome((lane,) * self.structure.currents, counts)
-        while any(row is None for row in vector):
-            after = jax.eval_shape(lambda *x: self.maps.absorb(*x)[0], vector, outcome)
-            before, vector = vector, rows.conform(vector, after)
-            if jax.tree.structure(vector) == jax.tree.structure(before):
+        while maps is not None and (live := len(jax.tree.leaves(vector))) < len(vector):
+            after = jax.eval_shape(lambda *both: maps.absorb(*both)[0], vector, outcome)
+            vector = rows.conform(vector, after)
+            if len(jax.tree.leaves(vector)) == live:
                 break
         return vector
 

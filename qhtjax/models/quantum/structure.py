@@ -28,7 +28,7 @@ def nilpotency(operator: Any) -> int:
     pattern = _pattern(operator)
     if pattern is None:
         return 0
-    reached = np.ones(len(pattern), bool)
+    reached: Any = np.ones(len(pattern), bool)
     for power in range(1, len(pattern) + 1):
         reached = pattern[:, reached].any(1)
         if not reached.any():
