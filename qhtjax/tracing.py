@@ -80,9 +80,39 @@ def full_precision(function: Callable[P, T]) -> Callable[P, T]:
     return wrapped
 
 
+@functools.cache
 def compiled(function: Callable[..., T], **options: Any) -> Callable[..., T]:
-    """Compile `function` with full-precision products. Arguments other than arrays are static."""
-    return eqx.filter_jit(full_precision(function), **options)
+    """Compile `function` with full-precision products. Arguments other than arrays are static.
+
+    Only an outermost call may have `options` for XLA. They are not part of JAX's stable
+    interface and only tune speed, so those that this release does not know are left out.
+    """
+    known = {name: value for name, value in options.items() if _xla_knows(name, value)}
+    extra: dict[str, Any] = {"compiler_options": known} if known else {}
+    return eqx.filter_jit(full_precision(function), **extra)
+
+
+@functools.cache
+def _xla_knows(name: str, value: Any) -> bool:
+    try:
+        jax.jit(lambda: 0, compiler_options={name: value}).lower().compile()
+    except jax.errors.JaxRuntimeError:
+        return False
+    return True
+
+
+def on_cpu() -> bool:
+    device = jax.default_device.value or jax.default_backend()
+    return getattr(device, "platform", device) == "cpu"
+
+
+def run_once(function: Callable[..., T], *args: Any) -> T:
+    """Run a little work whose cost is its compilation: at once if it can be, even under `jit`."""
+    if not is_concrete(args):
+        return compiled(function)(*args)
+    hasty = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    with now(True):
+        return compiled(function, **(hasty if on_cpu() else {}))(*args)
 
 
 _inside_kernel = contextvars.ContextVar("inside_kernel", default=False)

@@ -17,7 +17,7 @@ from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
 from qhtjax.models.interface import AbstractModel, Clock, check_models
 from qhtjax.status import Status, conclude, enforce, flag, python_integer, python_number, worst
-from qhtjax.tracing import array_module, as_inexact, compiled, is_concrete
+from qhtjax.tracing import array_module, as_inexact, is_concrete, run_once
 
 MOST_TRAJECTORIES = 2**40
 
@@ -135,7 +135,9 @@ def error_probabilities(
             count_errors(steppers, truth, schedule, key, test, count, **options) for truth in (0, 1)
         ]
     status = worst(planned, valid, *(tally.status for tally in tallies))
-    estimates = _estimate(tallies, test, np.array(count, steppers[0].dtype), float(confidence))
+    estimates = run_once(
+        _estimate, tallies, test, np.array(count, steppers[0].dtype), float(confidence)
+    )
     final, by_time, by_threshold = conclude(estimates, status, throw)
     return ErrorProbabilities(
         *final,
@@ -172,7 +174,6 @@ def _default_spacing(bins: int) -> int:
     return min(spacings, key=lambda spacing: spacing % 2, default=max(1, bins // 40 * 2))
 
 
-@compiled
 def _estimate(tallies: list[Tally], test: Test, trials: Array, confidence: float) -> Any:
     def estimate(counts: Any) -> list[Estimate]:
         return [proportion(count.as_float(trials.dtype), trials, confidence) for count in counts]

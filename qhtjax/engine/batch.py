@@ -163,7 +163,7 @@ def _run_chunk(
                 tracks = (Track(main.start(layout.tile, exposed), log_likelihood),)
             return sweep(steppers, tracks, schedule, proposal, observe, wanted.record)
 
-        plain = not (wanted.readout or wanted.states or wanted.signals or resume)
+        plain = not (wanted.states or wanted.signals or resume)
         tracks, saved, outcomes = as_one_routine(run, steppers, tuned and plain)
         increments = counts = None
         if outcomes and outcomes.currents:

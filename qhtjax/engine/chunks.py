@@ -10,7 +10,8 @@ import jax
 import tqdm
 
 from qhtjax.engine.loop import Steppers
-from qhtjax.engine.tuning import on_cpu
+from qhtjax.engine.tuning import WORKER
+from qhtjax.tracing import on_cpu
 
 T = TypeVar("T")
 
@@ -71,7 +72,7 @@ def each_chunk(run: Callable[[int], T], count: int, chunk: int, progress: tqdm.t
 
     workers = _workers()
     pending: collections.deque = collections.deque()
-    with concurrent.futures.ThreadPoolExecutor(workers) as pool:
+    with concurrent.futures.ThreadPoolExecutor(workers, WORKER) as pool:
         for first in range(0, count, chunk):
             pending.append((pool.submit(work, first), min(chunk, count - first)))
             while pending and (len(pending) > workers or first + chunk >= count):

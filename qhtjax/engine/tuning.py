@@ -1,6 +1,6 @@
 """Compiling the loop well for a CPU. None of this changes a result beyond rounding."""
 
-import functools
+import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -8,16 +8,14 @@ import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from qhtjax.engine.loop import Steppers
-from qhtjax.tracing import compiled, is_concrete, is_staging
+from qhtjax.tracing import compiled, is_concrete, is_staging, on_cpu
 
 T = TypeVar("T")
 
+WORKER = "qhtjax-worker"  # the name of the threads that run chunks
+
+_compiling = threading.Lock()
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
-
-
-def on_cpu() -> bool:
-    device = jax.default_device.value or jax.default_backend()
-    return getattr(device, "platform", device) == "cpu"
 
 
 def on_host(*inputs: Any) -> bool:
@@ -28,24 +26,11 @@ def on_host(*inputs: Any) -> bool:
 def call(function: Callable[..., T], *args: Any) -> T:
     """Run `function(*args, tuned)` compiled. Only an outermost call on a CPU can be tuned."""
     tuned = on_host(args) and on_cpu()
-    return _compile(function, tuned)(*args, tuned)
-
-
-@functools.cache
-def _compile(function: Callable, tuned: bool) -> Callable:
-    if tuned and _has_wide_vectors():
-        return compiled(function, compiler_options=_WIDE_VECTORS)
-    return compiled(function)
-
-
-@functools.cache
-def _has_wide_vectors() -> bool:
-    """Whether this XLA knows the option, which is not part of JAX's stable interface."""
-    try:
-        jax.jit(lambda: 0, compiler_options=_WIDE_VECTORS).lower().compile()
-    except jax.errors.JaxRuntimeError:
-        return False
-    return True
+    with _compiling:  # workers wait for one compilation instead of each doing it
+        jitted: Any = compiled(function, **(_WIDE_VECTORS if tuned else {}))
+        if threading.current_thread().name.startswith(WORKER):
+            jitted = jitted.lower(*args, tuned).compile()
+    return jitted(*args, tuned)
 
 
 def as_one_routine(run: Callable[[], T], steppers: Steppers, tuned: bool) -> T:

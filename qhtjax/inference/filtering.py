@@ -78,7 +78,9 @@ def wanted_by_filter(
     observables: Sequence[Any] | None, save_states: bool
 ) -> Callable[[AbstractStepper], Wanted]:
     def want(stepper: AbstractStepper) -> Wanted:
-        readout = None if observables is None else stepper.readout(observables)
+        readout = (
+            None if observables is None or not len(observables) else stepper.readout(observables)
+        )
         return Wanted(readout, states=save_states, signals=True, log_likelihoods=True)
 
     return want

@@ -72,7 +72,7 @@ def simulate(
         raise ValueError("Trajectories are numbered below 2⁶⁴.")
     (stepper,), planned = plan_all([model], clock, solver=solver, throw=throw, draws=True)
 
-    readout = None if observables is None else stepper.readout(observables)
+    readout = None if observables is None or not len(observables) else stepper.readout(observables)
     wanted = Wanted(readout, states=save_states, record=save_record and any(channels))
     saves = schedule_for(clock, save_every)
     schedule = saves if save_states or readout else schedule_for(clock, None)

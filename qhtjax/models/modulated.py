@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -11,6 +11,8 @@ import numpy as np
 from jax import Array
 
 from qhtjax.tracing import as_inexact, complex_dtype, is_concrete
+
+_ONE = np.ones(())
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -163,7 +165,7 @@ class Modulated(AbstractOperatorSum):
 
 
 class OperatorSum(AbstractOperatorSum):
-    terms: tuple[Modulated, ...]
+    terms: tuple["Modulated | Term", ...]
 
     def __check_init__(self) -> None:
         shapes = {term.operator.shape[-2:] for term in self.terms}
@@ -171,23 +173,28 @@ class OperatorSum(AbstractOperatorSum):
             raise ValueError(f"Operators of different shapes cannot be added: {sorted(shapes)}.")
 
 
+class Term(NamedTuple):
+    """A term that needs no checking."""
+
+    coefficient: Any
+    operator: Any
+
+
 def as_operator(value: Any, name: str) -> Any:
     return value if isinstance(value, AbstractOperatorSum) else as_matrix(value, name)
 
 
-def terms(operator: Any) -> tuple[Modulated, ...]:
+def terms(operator: Any) -> tuple[Modulated | Term, ...]:
     if isinstance(operator, OperatorSum):
         return operator.terms
-    return (operator if isinstance(operator, Modulated) else Modulated(1.0, operator),)
+    return (operator if isinstance(operator, Modulated) else Term(_ONE, operator),)
 
 
 def map_matrices(function: Callable[[Any], Any], operator: Any) -> Any:
     """`operator` with `function` applied to the matrix of each term."""
     if not isinstance(operator, AbstractOperatorSum):
         return function(operator)
-    return OperatorSum(
-        tuple(Modulated(t.coefficient, function(t.operator)) for t in terms(operator))
-    )
+    return OperatorSum(tuple(Term(t.coefficient, function(t.operator)) for t in terms(operator)))
 
 
 def evaluate(operator: Any, time: Any, bin: Any, dtype: Any) -> Array:

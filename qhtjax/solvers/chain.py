@@ -8,15 +8,13 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
-from qhtjax.solvers.coordinates import dagger, relative_weights, rescale, trace
+from qhtjax.solvers.coordinates import dagger, relative_weights, trace
 from qhtjax.solvers.counts import DirectCountsStage, tabulated_counts
-from qhtjax.solvers.currents import measure
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.near_identity import norm
+from qhtjax.solvers.repeated import measure_all
 from qhtjax.solvers.rows import Rows
-from qhtjax.solvers.stages import FULL_REACH, AbstractStage, FlowStage, Taylor, tabulate
-
-Stages = tuple[AbstractStage, ...]
+from qhtjax.solvers.stages import AbstractStage, FlowStage, Stages, Taylor, run_stages, tabulate
 
 
 class Chain(AbstractBinMap):
@@ -33,20 +31,20 @@ class Chain(AbstractBinMap):
     structure: Structure = eqx.field(static=True)
 
     def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
-        first, first_log = _run(self.forward, state, outcome)[:2]
+        first, first_log = run_stages(self.forward, state, outcome)[:2]
         if self.backward is None:
             return first, first_log
-        second, second_log = _run(self.backward, state, outcome)[:2]
+        second, second_log = run_stages(self.backward, state, outcome)[:2]
         weights, shift = relative_weights((first_log, second_log), (trace(first), trace(second)))
         mean = rows.add(rows.scale(first, weights[0] / 2), rows.scale(second, weights[1] / 2))
         return mean, shift
 
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         blank = Outcome((None,) * self.structure.currents, (None,) * self.structure.counters)
-        first = _run(self.forward, state, blank, noise)[2]
+        first = run_stages(self.forward, state, blank, noise)[2]
         if self.backward is None:
             return first
-        second = _run(self.backward, state, blank, noise)[2]
+        second = run_stages(self.backward, state, blank, noise)[2]
         swap = noise.uniforms[1] < self.order_matters[0] / 2
         return jax.tree.map(lambda a, b: jnp.where(swap, b, a), first, second)
 
@@ -66,24 +64,6 @@ class Chain(AbstractBinMap):
         return max(stage.footprint for stage in self.forward)
 
 
-def _run(
-    stages: Stages, state: Rows, outcome: Outcome, noise: Noise | None = None
-) -> tuple[Rows, Array, Outcome]:
-    """Apply the stages. Given `noise`, each first draws its own channels of `outcome`."""
-    logs, reach = [jnp.zeros_like(trace(state))], 0
-    for stage in stages:
-        reach += stage.reach
-        if reach > FULL_REACH:
-            state, log = rescale(state)
-            logs.append(log)
-            reach = stage.reach
-        if noise is not None:
-            outcome = stage.draw(state, noise, outcome)
-        state, log = stage.apply(state, outcome)
-        logs.append(log)
-    return state, rows.total(tuple(logs)), outcome
-
-
 def split(generator: Generator, structure: Structure, taylor: Taylor) -> Chain:
     """The chain for one step of `generator`.
 
@@ -91,7 +71,7 @@ def split(generator: Generator, structure: Structure, taylor: Taylor) -> Chain:
     """
     rest = generator.flow(currents=False, clicks=False)
     measured = generator.measured
-    groups = [measure(measured, each, structure) for each in structure.channels_by_detector]
+    groups = measure_all(measured, structure)
     ends: list[AbstractStage] = []
     order_matters = _order_matters(measured, np.array(structure.detectors))
     if structure.counters:
@@ -113,7 +93,9 @@ def split(generator: Generator, structure: Structure, taylor: Taylor) -> Chain:
         stages = sum(groups, ends) + ends
         return tuple(tabulate(stages, tables) if structure.tabulate else stages)
 
-    backward = link(groups[::-1]) if len(groups) > 1 else None
+    backward = None
+    if len(structure.channels_by_detector) + bool(structure.counters) > 1:
+        backward = link([[stage.reversed() for stage in group] for group in groups[::-1]])
     return Chain(link(groups), backward, order_matters.astype(generator.dtype)[None], structure)
 
 

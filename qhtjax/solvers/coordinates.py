@@ -41,7 +41,8 @@ def to_matrix(coordinates: Array) -> Array:
 
 def functional(observable: Array) -> Array:
     """The vector whose product with a state's coordinates is `tr(observable·ρ)`, for Hermitian."""
-    doubled = 2 * observable - jnp.triu(jnp.tril(observable))
+    xp = array_module(observable)
+    doubled = 2 * observable - xp.triu(xp.tril(observable))
     return to_coordinates(doubled)
 
 

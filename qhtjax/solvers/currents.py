@@ -13,6 +13,7 @@ Only `exp(uL)` depends on the outcome. The three stages here compute it for a di
 nilpotent L, and for any L. They agree to rounding.
 """
 
+import dataclasses
 from operator import itemgetter
 from typing import Any
 
@@ -37,12 +38,13 @@ from qhtjax.solvers.near_identity import (
     taylor_order,
 )
 from qhtjax.solvers.rows import Matrix, Rows, across, down, each
-from qhtjax.solvers.stages import FULL_REACH, AbstractStage, ConjugationStage
+from qhtjax.solvers.stages import FULL_REACH, TAYLOR_REACH, AbstractStage, ConjugationStage, Taylor
 from qhtjax.tracing import once, sqrt
 
 _STRONG = 0.4  # the squared range of a normal operator's signal above which a bin is not Gaussian
 _JUMP_TERMS = 40  # of exp(ρ ↦ LρL†), whose terms are all positive
 _MOST_SQUARINGS = 40
+_SMALL = 4  # levels
 
 
 def is_strong(operator: Array) -> Array:
@@ -97,7 +99,7 @@ class Mixture(eqx.Module):
 
     @property
     def needed(self) -> bool:
-        return bool(np.asarray(self.active)[0])
+        return bool(np.asarray(self.active).any())
 
 
 def _with_current(outcome: Outcome, channel: int, value: Array) -> Outcome:
@@ -182,15 +184,40 @@ class Strong(eqx.Module):
 
 
 class GeneralStage(AbstractStage):
-    """Conjugation by `exp(uL)` for any operator, by scaling and squaring in each lane."""
+    """Conjugation by `exp(uL)` for any operator, by scaling and squaring in each lane.
+
+    Small systems also have the superoperator `back_action`, whose Taylor series is much faster
+    and serves whenever no lane has an outlier.
+    """
 
     operator: Array
+    back_action: Array | None
     moments: Matrix
     strong: Strong | None
     channel: int = eqx.field(static=True)
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
-        current = outcome.currents[self.channel]
+        current, vectors = outcome.currents[self.channel], rows.stack(state)
+        if self.back_action is None:
+            vectors, log = self._exponentiate(vectors, current)
+        else:
+            mild = 2 * norm(self.operator) * jnp.abs(current).max() <= TAYLOR_REACH
+            if self.strong is not None:
+                mild &= self.strong.mixture.active[0] == 0
+            routes = GeneralStage._expand, GeneralStage._exponentiate
+            vectors, log = jax.lax.cond(mild, *routes, self, vectors, current)
+        return rows.unstack(vectors, state), log
+
+    def _expand(self, vectors: Array, current: Array) -> tuple[Array, Array]:
+        columns = jnp.asarray(self.back_action).T[..., None]
+
+        def kick(vectors: Array) -> Array:
+            return sum(columns[j] * (vectors[j] * current)[None] for j in range(len(columns)))  # type: ignore[return-value]
+
+        order = Taylor.covering(TAYLOR_REACH, current.dtype).order
+        return vectors + taylor_change(kick, vectors, order), jnp.zeros_like(current)
+
+    def _exponentiate(self, vectors: Array, current: Array) -> tuple[Array, Array]:
         size = jnp.abs(jax.lax.stop_gradient(current)) * norm(self.operator)
         if self.strong is not None:
             size += norm(self.strong.damping)
@@ -200,11 +227,10 @@ class GeneralStage(AbstractStage):
         if self.strong is not None:
             kraus = kraus @ _small_exponential(self.strong.damping, fraction)
         kraus, log_columns = _square(kraus, squarings)
-        vectors = rows.stack(state)
         sizes, shift = relative_weights(log_columns.T, populations(vectors))
         matrices = coordinates.to_matrix(coordinates.conjugate_by_diagonal(vectors, sizes).T)
         result = coordinates.to_coordinates(kraus @ matrices @ dagger(kraus))
-        return rows.unstack(result.T, state), 2 * shift
+        return result.T, 2 * shift
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
         value = _matched_normal(self.moments(state), noise.normals[self.channel])
@@ -216,7 +242,7 @@ class GeneralStage(AbstractStage):
 
     def pruned(self) -> "GeneralStage":
         strong = self.strong if self.strong is not None and self.strong.mixture.needed else None
-        return GeneralStage(self.operator, self.moments.pruned(), strong, self.channel)
+        return dataclasses.replace(self, moments=self.moments.pruned(), strong=strong)
 
     @property
     def footprint(self) -> int:
@@ -307,7 +333,8 @@ def measure(measured: Array, channels: range, structure: Structure) -> list[Abst
             stages.append(NilpotentStage(kick, moments, degree, channel))
         else:
             extra = None if nilpotency else _strong(matrix, strong)
-            stages.append(GeneralStage(matrix, moments, extra, channel))
+            small = back_action(matrix).matrix if len(matrix) <= _SMALL else None
+            stages.append(GeneralStage(matrix, small, moments, extra, channel))
     return [*stages, ConjugationStage(after)]
 
 

@@ -152,6 +152,7 @@ class Matrix(eqx.Module):
 
     def pruned(self) -> "Matrix":
         """The same concrete matrix, with its zeros made known to the compiler."""
-        pattern = tuple(tuple(np.flatnonzero(row).tolist()) for row in np.asarray(self.entries))
+        used = (np.asarray(self.entries) != 0).reshape(-1, *self.entries.shape[-2:]).any(0)
+        pattern = tuple(tuple(np.flatnonzero(row).tolist()) for row in used)
         keep = self.keep if self.keep is not None and np.asarray(self.keep).any() else None
         return Matrix(self.entries, keep, pattern)

@@ -11,7 +11,7 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.coordinates import act, superoperator
+from qhtjax.solvers.coordinates import act, rescale, superoperator, trace
 from qhtjax.solvers.generator import Flow
 from qhtjax.solvers.near_identity import NearIdentity, exponential, taylor_change
 from qhtjax.solvers.rows import Matrix, Rows
@@ -34,6 +34,10 @@ class AbstractStage(eqx.Module):
     def pruned(self) -> Self:
         return self
 
+    def reversed(self) -> Self:
+        """The stage with its detectors, if it has several, in the opposite order."""
+        return self
+
     @property
     def reach(self) -> int:
         """By how many factors of 1e6 the worst outcome can move the trace."""
@@ -46,6 +50,27 @@ class AbstractStage(eqx.Module):
     @property
     def footprint(self) -> int:
         return 1
+
+
+Stages = tuple[AbstractStage, ...]
+
+
+def run_stages(
+    stages: Stages, state: Rows, outcome: Outcome, noise: Noise | None = None
+) -> tuple[Rows, Array, Outcome]:
+    """Apply the stages. Given `noise`, each first draws its own channels of `outcome`."""
+    logs, reach = [jnp.zeros_like(trace(state))], 0
+    for stage in stages:
+        reach += stage.reach
+        if reach > FULL_REACH:
+            state, log = rescale(state)
+            logs.append(log)
+            reach = stage.reach
+        if noise is not None:
+            outcome = stage.draw(state, noise, outcome)
+        state, log = stage.apply(state, outcome)
+        logs.append(log)
+    return state, rows.total(tuple(logs)), outcome
 
 
 class MatrixStage(AbstractStage):

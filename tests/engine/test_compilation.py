@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import qhtjax as qht
-from qhtjax.operators import sigma_z
+from qhtjax.operators import sigma_minus, sigma_z
 from tests.support import KEY, atom, random_model
 
 
@@ -52,6 +52,18 @@ def test_new_values_compile_nothing(caplog):
     with jax.log_compiles():
         run(1.3, 0.7, 0.02, 3000)
     assert not [record for record in caplog.records if "Compiling" in record.message]
+
+
+def test_program_size_barely_grows_with_the_channels():
+    def size(channels):
+        detectors = [qht.Homodyne(0.2 * sigma_minus, phase=k) for k in range(channels)]
+        model = qht.QuantumModel(initial=[1, 0], detectors=detectors)
+        record = qht.Record(dt=0.01, increments=np.zeros((10, channels)))
+        return len(
+            jax.jit(lambda x: qht.log_likelihood(model, x)).lower(record).as_text().splitlines()
+        )
+
+    assert size(16) < 1.5 * size(4)
 
 
 def test_monte_carlo_memory_is_flat_in_bins_and_trajectories(float32):

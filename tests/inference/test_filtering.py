@@ -116,7 +116,7 @@ def test_click_times_are_not_distorted(float32):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed, dimension, detectors", [(0, 2, "hhc"), (1, 4, "H"), (2, 5, "cc")])
+@pytest.mark.parametrize("seed, dimension, detectors", [(0, 2, "hhhc"), (1, 4, "H"), (2, 5, "cc")])
 def test_mean_conditional_state_solves_the_master_equation(seed, dimension, detectors):
     model = random_model(seed, dimension, detectors)
     result = qht.simulate(model, key=KEY, dt=0.05, duration=1, trajectories=3000)

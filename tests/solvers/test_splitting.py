@@ -58,9 +58,9 @@ MODELS = {
     "two currents": random_model(1, 2, "hh"),
     "current and counter": random_model(2, 2, "ch"),
     "general heterodyne": random_model(3, 2, "H"),
+    "three currents": random_model(4, 2, "hhh"),
 }
-CASES = ["atom", "current and counter", *(pytest.param(x, marks=slow) for x in list(MODELS)[1:4])]
-CASES.append(pytest.param("general heterodyne", marks=slow))
+CASES = [x if "atom" in x or "counter" in x else pytest.param(x, marks=slow) for x in MODELS]
 
 
 @pytest.mark.parametrize("name", CASES)

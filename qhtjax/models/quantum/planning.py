@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from functools import partial
 from typing import Any
 
 import jax
@@ -22,15 +23,12 @@ from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.stock import Stock
 from qhtjax.solvers.survey import Survey
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import compiled, is_concrete, now
+from qhtjax.tracing import compiled, is_concrete, now, run_once
 
 _TABULATED = 16  # levels up to which maps are matrices
 _TABULATED_EACH_BIN = 6  # the same for maps that are rebuilt in every bin
 _ALL_LEVELS_MATTER = 6  # above this, the step is judged on the states that the run visits
 _MOST_DIRECT_COUNTS = 32
-
-_survey = compiled(Timeline.survey)
-_build = compiled(Timeline.build)
 
 
 def plan(
@@ -55,7 +53,10 @@ def plan(
     timeline = Timeline(equation, clock if equation.varies else Clock(clock.dt, 1), np.dtype(dtype))
     concrete = is_concrete(timeline)
     with now(concrete):
-        survey, valid = _survey(timeline)
+        surveyed = (
+            compiled(Timeline.survey) if equation.varies else partial(run_once, Timeline.survey)
+        )
+        survey, valid = surveyed(timeline)
     if concrete:
         survey, valid = jax.device_get((survey, valid))
     status = worst(status, valid)
@@ -90,7 +91,7 @@ def plan(
     maps = None
     if not equation.varies:
         with now(concrete):
-            maps = _build(timeline, np.zeros((), np.int32), solver, structure)
+            maps = run_once(Timeline.build, timeline, np.zeros((), np.int32), solver, structure)
             maps = maps.pruned() if concrete else maps
     coordinates = to_coordinates(state).astype(dtype)
     sparse = maps is not None and concrete and is_concrete(state)

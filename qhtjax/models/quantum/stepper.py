@@ -18,7 +18,7 @@ from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.solvers import coordinates, rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
 from qhtjax.solvers.coordinates import dagger, functional, to_coordinates, to_matrix
-from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import (
@@ -38,18 +38,23 @@ class State(NamedTuple):
 
 
 class Readout(eqx.Module):
-    observables: Array
-    real: bool = eqx.field(static=True)
+    """The expectations of a stack of operators. `imaginary` is `None` for Hermitian ones."""
+
+    real: Matrix
+    imaginary: Matrix | None
+
+    @classmethod
+    def of(cls, operators: Any, hermitian: bool) -> "Readout":
+        parts = (operators + dagger(operators)) / 2, (operators - dagger(operators)) / 2j
+        return cls(
+            Matrix(functional(parts[0])), None if hermitian else Matrix(functional(parts[1]))
+        )
 
     def __call__(self, state: State) -> Array:
-        vectors = rows.stack(state.vector).T
-        observables = jnp.asarray(self.observables)
-        real = vectors @ functional((observables + dagger(observables)) / 2).T
-        if self.real:
+        real = rows.stack(self.real(state.vector)).T
+        if self.imaginary is None:
             return real
-        return jax.lax.complex(
-            real, vectors @ functional((observables - dagger(observables)) / 2j).T
-        )
+        return jax.lax.complex(real, rows.stack(self.imaginary(state.vector)).T)
 
 
 class QuantumStepper(AbstractStepper):
@@ -161,7 +166,7 @@ class QuantumStepper(AbstractStepper):
     def signals(self, state: State, edge: Array) -> Array:
         timeline = self.timeline
         operators = timeline.at_edge(edge).signals[timeline.equation.channel_order]
-        return Readout(operators, real=True)(state)
+        return Readout.of(operators, hermitian=True)(state)
 
     def readout(self, observables: Sequence[Any]) -> Callable[[State], Array]:
         shape = (self.structure.dimension,) * 2
@@ -174,7 +179,7 @@ class QuantumStepper(AbstractStepper):
         if self.basis is not None:
             matrices = [rotate(matrix, self.basis) for matrix in matrices]
         stacked = array_module(matrices).asarray(matrices, complex_dtype(self.dtype))
-        return Readout(stacked.reshape(-1, *shape), real)
+        return Readout.of(stacked, real)
 
     def review(self, state: State, drawn: bool) -> Array:
         status = np.int32(Status.OK)

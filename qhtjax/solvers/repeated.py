@@ -1,0 +1,98 @@
+"""Many detectors of one kind as a loop, so that compilation does not grow with their number."""
+
+import collections
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.solvers import rows
+from qhtjax.solvers.bin_map import Noise, Outcome, Structure
+from qhtjax.solvers.coordinates import rescale
+from qhtjax.solvers.currents import measure
+from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.stages import AbstractStage, Stages, run_stages, tabulate
+
+_FEWEST = 3  # detectors that are worth a loop
+
+
+class RepeatedStage(AbstractStage):
+    """`stages` has a first axis over detectors, each of which numbers its `channels` from 0."""
+
+    stages: Stages
+    channels: tuple[range, ...] = eqx.field(static=True)
+    reverse: bool = eqx.field(static=True, default=False)
+
+    def _gather(self, values: Rows, offset: int = 0) -> tuple[Array, ...]:
+        """For each of a detector's channels, the `(detectors, lanes)` values."""
+        columns = zip(*self.channels, strict=True)
+        return tuple(jnp.stack([values[offset + k] for k in column]) for column in columns)
+
+    def _run(
+        self, state: Rows, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Rows, Array, Outcome]:
+        def step(vectors: Rows, inputs: Any) -> tuple[Rows, Any]:
+            vectors, scale = rescale(vectors)
+            after, log, outcome = run_stages(inputs[0], vectors, *inputs[1:])
+            return rows.conform(after, vectors), (scale + log, outcome)
+
+        start = rows.unstack(rows.stack(state), state)
+        inputs: Any = self.stages, outcome, noise
+        state, (logs, outcome) = jax.lax.scan(step, start, inputs, reverse=self.reverse)
+        return state, logs.sum(0), outcome
+
+    def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        return self._run(state, Outcome(self._gather(outcome.currents), ()), None)[:2]
+
+    def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
+        own = Noise(self._gather(noise.normals), (None, None, *self._gather(noise.uniforms, 2)))
+        drawn = self._run(state, Outcome((None,) * len(own.normals), ()), own)[2].currents
+        currents = list(outcome.currents)
+        for detector, channels in enumerate(self.channels):
+            for values, channel in zip(drawn, channels, strict=True):
+                currents[channel] = values[detector]
+        return outcome._replace(currents=tuple(currents))
+
+    def pruned(self) -> "RepeatedStage":
+        return dataclasses.replace(self, stages=tuple(stage.pruned() for stage in self.stages))
+
+    def reversed(self) -> "RepeatedStage":
+        return dataclasses.replace(self, reverse=not self.reverse)
+
+    @property
+    def footprint(self) -> int:
+        return max(stage.footprint for stage in self.stages)
+
+
+def measure_all(measured: Array, structure: Structure) -> list[list[AbstractStage]]:
+    """The stages of all detectors of currents, in groups that may act in any order."""
+    detectors = structure.channels_by_detector
+    kinds = [
+        (len(x), structure.diagonal[x.start], structure.nilpotency[x.start]) for x in detectors
+    ]
+    numbers = collections.Counter(kinds)
+    groups = []
+    for position, (channels, kind) in enumerate(zip(detectors, kinds, strict=True)):
+        if numbers[kind] < _FEWEST:
+            groups.append(measure(measured, channels, structure))
+        elif kinds.index(kind) == position:
+            alike = tuple(x for x, other in zip(detectors, kinds, strict=True) if other == kind)
+            groups.append([_repeat(measured, alike, structure)])
+    return groups
+
+
+def _repeat(measured: Array, detectors: tuple[range, ...], structure: Structure) -> RepeatedStage:
+    first = slice(detectors[0].start, detectors[0].stop)
+    alone = dataclasses.replace(
+        structure, diagonal=structure.diagonal[first], nilpotency=structure.nilpotency[first]
+    )
+
+    def stages(operators: Array) -> Stages:
+        chain = measure(operators, range(len(operators)), alone)
+        return tuple(tabulate(chain, {}) if structure.tabulate else chain)
+
+    return RepeatedStage(jax.vmap(stages)(measured[np.array(detectors)]), detectors)
