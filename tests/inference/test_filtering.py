@@ -73,6 +73,17 @@ def test_time_dependent_stream_inside_scan():
 
 
 @pytest.mark.slow
+def test_stream_remembers_that_earlier_bins_mixed_the_state():
+    model = atom(2.0, np.repeat([0.2, 1.0], 20))
+    record, pieces = (
+        qht.simulate(model, key=KEY, dt=0.05, duration=2).record,
+        qht.stream(model, dt=0.05),
+    )
+    state = pieces.update(pieces.update(pieces.init(), record.window(0, 20)), record.window(20))
+    assert_allclose(state.state, qht.filter(model, record).final_state, atol=1e-12)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("model", [MIXED, atom(2.0, 0.7, qht.Heterodyne)])
 def test_tracing_changes_no_result(model):
     def run(model):

@@ -96,6 +96,7 @@ def plan(
     coordinates = to_coordinates(state).astype(dtype)
     sparse = maps is not None and concrete and is_concrete(state)
     support = np.flatnonzero(coordinates) if sparse else range(state.size)
+    resumed = clock.piece and equation.varies  # earlier bins may have mixed the state
     strong = survey.strong & isinstance(solver, Splitting)
     return QuantumStepper(
         timeline=timeline,
@@ -104,7 +105,7 @@ def plan(
         basis=basis,
         status=status,
         strong=strong,
-        pure=_stays_pure(state, survey, solver, structure, dtype),
+        pure=None if resumed else _stays_pure(state, survey, solver, structure, dtype),
         surely_strong=concrete and bool(strong),
         solver=solver,
         structure=structure,
