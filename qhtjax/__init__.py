@@ -9,6 +9,8 @@ from qhtjax.inference.filtering import Filtered, filter, log_likelihood
 from qhtjax.inference.simulation import Simulation, simulate
 from qhtjax.inference.streaming import Stream, StreamState, stream
 from qhtjax.models.detectors import Counter, Heterodyne, Homodyne
+from qhtjax.models.gaussian.kalman_bucy import GaussianState
+from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel
 from qhtjax.models.modulated import Modulated
 from qhtjax.models.quantum.model import QuantumModel
@@ -26,6 +28,8 @@ __all__ = [
     "Estimate",
     "ExactMap",
     "Filtered",
+    "GaussianModel",
+    "GaussianState",
     "Heterodyne",
     "Homodyne",
     "Modulated",

@@ -32,8 +32,11 @@ class Status(enum.IntEnum):
     BAD_DARK_RATE = 10
     BAD_EFFICIENCY = 11
     NOT_A_STATE = 12
-    NOT_HERMITIAN = 13
-    NOT_FINITE = 14
+    BAD_COVARIANCE = 13
+    UNPHYSICAL = 14
+    BAD_NOISE = 15
+    NOT_HERMITIAN = 16
+    NOT_FINITE = 17
 
     @property
     def message(self) -> str:
@@ -86,6 +89,15 @@ _MESSAGES = {
     Status.NOT_A_STATE: (
         "`initial` is not a state. Give a ket of norm 1, or a Hermitian density matrix of trace 1 "
         "with no negative eigenvalue."
+    ),
+    Status.BAD_COVARIANCE: "`initial_covariance` must be symmetric, with no negative eigenvalue.",
+    Status.UNPHYSICAL: (
+        "`initial_covariance` breaks the uncertainty principle: V + iΩ/2 must have no negative "
+        "eigenvalue. With ħ = 1, the vacuum has the variance 1/2."
+    ),
+    Status.BAD_NOISE: (
+        "No noise has these statistics: `process_noise` must be symmetric, and D - ΓᵀΓ must have "
+        "no negative eigenvalue, where Γ is `noise_correlation`."
     ),
     Status.NOT_HERMITIAN: (
         "The `hamiltonian` is not Hermitian. Add the conjugate of each term, and put decay in "

@@ -9,13 +9,11 @@ from collections.abc import Callable
 from typing import Any, ClassVar
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from qhtjax.models.modulated import as_coefficient, as_operator
+from qhtjax.models.modulated import AbstractOperatorSum, as_array, as_coefficient, as_operator
 from qhtjax.status import Status, enforce, flag
-from qhtjax.tracing import is_concrete
+from qhtjax.tracing import array_module, is_concrete
 
 
 def efficiency_status(efficiency: Any) -> Any:
@@ -33,20 +31,32 @@ def _setting(value: Any, name: str, status: Callable[[Any], Any]) -> Any:
     return value
 
 
+def _jump(operator: Any) -> Any:
+    """An operator or, for a Gaussian model, the vector l of `L = l·x`."""
+    name = "A detector's operator"
+    if not isinstance(operator, AbstractOperatorSum) and not callable(operator):
+        operator = as_array(operator, name)
+        if operator.ndim == 1:
+            return operator
+    return as_operator(operator, name)
+
+
 class AbstractDetector(eqx.Module):
     operator: eqx.AbstractVar[Any]
     efficiency: eqx.AbstractVar[Any]
     kinds: ClassVar[tuple[str, ...]]  # of its channels
+    setting_names: ClassVar[tuple[str, ...]]  # the efficiency comes first
 
     @property
     def settings(self) -> tuple[Any, ...]:
-        return (self.efficiency,)
+        return tuple(getattr(self, name) for name in self.setting_names)
 
 
 class AbstractCurrentDetector(AbstractDetector):
+    @staticmethod
     @abc.abstractmethod
-    def amplitudes(self, sample: Callable[[Any], Array]) -> list[Any]:
-        """For each current, the factor on the operator. `sample` evaluates a setting."""
+    def amplitudes(*settings: Any) -> list[Any]:
+        """For each current, the factor on the operator, given the settings after the efficiency."""
 
 
 class Homodyne(AbstractCurrentDetector):
@@ -56,18 +66,16 @@ class Homodyne(AbstractCurrentDetector):
     efficiency: Any
     phase: Any
     kinds = ("current",)
+    setting_names = ("efficiency", "phase")
 
     def __init__(self, operator: Any, *, efficiency: Any = 1.0, phase: Any = 0.0) -> None:
-        self.operator = as_operator(operator, "A detector's operator")
+        self.operator = _jump(operator)
         self.efficiency = _setting(efficiency, "efficiency", efficiency_status)
         self.phase = as_coefficient(phase, "`phase`", real=True)
 
-    @property
-    def settings(self) -> tuple[Any, ...]:
-        return self.efficiency, self.phase
-
-    def amplitudes(self, sample: Callable[[Any], Array]) -> list[Any]:
-        return [jnp.exp(1j * sample(self.phase))]
+    @staticmethod
+    def amplitudes(*settings: Any) -> list[Any]:
+        return [array_module(settings).exp(1j * settings[0])]
 
 
 class Heterodyne(AbstractCurrentDetector):
@@ -76,12 +84,14 @@ class Heterodyne(AbstractCurrentDetector):
     operator: Any
     efficiency: Any
     kinds = ("current", "current")
+    setting_names = ("efficiency",)
 
     def __init__(self, operator: Any, *, efficiency: Any = 1.0) -> None:
-        self.operator = as_operator(operator, "A detector's operator")
+        self.operator = _jump(operator)
         self.efficiency = _setting(efficiency, "efficiency", efficiency_status)
 
-    def amplitudes(self, sample: Callable[[Any], Array]) -> list[Any]:
+    @staticmethod
+    def amplitudes(*settings: Any) -> list[Any]:
         return [math.sqrt(0.5), -1j * math.sqrt(0.5)]
 
 
@@ -96,6 +106,7 @@ class Counter(AbstractDetector):
     dark_rate: Any
     local_oscillator: Any
     kinds = ("counts",)
+    setting_names = ("efficiency", "dark_rate", "local_oscillator")
 
     def __init__(
         self,
@@ -105,11 +116,7 @@ class Counter(AbstractDetector):
         dark_rate: Any = 0.0,
         local_oscillator: Any = 0.0,
     ) -> None:
-        self.operator = as_operator(operator, "A detector's operator")
+        self.operator = _jump(operator)
         self.efficiency = _setting(efficiency, "efficiency", efficiency_status)
         self.dark_rate = _setting(dark_rate, "dark_rate", dark_rate_status)
         self.local_oscillator = as_coefficient(local_oscillator, "`local_oscillator`")
-
-    @property
-    def settings(self) -> tuple[Any, ...]:
-        return self.efficiency, self.dark_rate, self.local_oscillator

@@ -99,7 +99,7 @@ class MasterEquation(eqx.Module):
         currents = [
             (amplitude * matrix(detector.operator), detector.efficiency)
             for detector in self.current_detectors
-            for amplitude in detector.amplitudes(lambda value: sample(value, time, bin, wide))
+            for amplitude in detector.amplitudes(*settings(list(detector.settings[1:]), wide))
         ]
         counters = matrices([matrix(counter.operator) for counter in self.counters])
         oscillators = settings([counter.local_oscillator for counter in self.counters], wide)

@@ -1,0 +1,1 @@
+"""Linear Gaussian systems, classical or quantum."""
