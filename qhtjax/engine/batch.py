@@ -1,5 +1,6 @@
 """Running the loop on a batch, and keeping each member's results."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -24,6 +25,7 @@ from qhtjax.engine.loop import (
 )
 from qhtjax.engine.noise import Count, trajectory_keys
 from qhtjax.engine.tuning import as_one_routine, call, on_host
+from qhtjax.models.interface import AbstractStepper
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import compiled
@@ -132,6 +134,16 @@ def _join(chunks: list[Results], count: int) -> Results:
     return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *chunks)
 
 
+def _observe(stepper: AbstractStepper, wanted: Wanted, tracks: Tracks, edge: Array) -> Saved:
+    state = tracks[0].state
+    return Saved(
+        wanted.readout(state) if wanted.readout else None,
+        stepper.expose(state) if wanted.states else None,
+        stepper.signals(state, edge) if wanted.signals else None,
+        tuple(track.log_likelihood for track in tracks) if wanted.log_likelihoods else None,
+    )
+
+
 def _run_chunk(
     steppers: Steppers,
     schedule: Schedule,
@@ -142,29 +154,19 @@ def _run_chunk(
     bounds: Array,
     tuned: bool,
 ) -> Results:
-    main = steppers[0]
-
-    def observe(tracks: Tracks, edge: Array) -> Saved:
-        state = tracks[0].state
-        return Saved(
-            wanted.readout(state) if wanted.readout else None,
-            main.expose(state) if wanted.states else None,
-            main.signals(state, edge) if wanted.signals else None,
-            tuple(track.log_likelihood for track in tracks) if wanted.log_likelihoods else None,
-        )
+    def run(
+        steppers: Steppers, proposal: AbstractProposal, wanted: Wanted, resume: Track | None
+    ) -> tuple[Tracks, Saved, Outcome | None]:
+        tracks = start_tracks(steppers, layout.tile)
+        if resume is not None:
+            tracks = (Track(steppers[0].start(layout.tile, resume.state), resume.log_likelihood),)
+        observe = functools.partial(_observe, steppers[0], wanted)
+        return sweep(steppers, tracks, schedule, proposal, observe, wanted.record)
 
     def run_tile(members: Array) -> Results:
-        proposal = source.proposal(members)
-
-        def run() -> tuple[Tracks, Saved, Outcome | None]:
-            tracks = start_tracks(steppers, layout.tile)
-            if resume is not None:
-                exposed, log_likelihood = jax.tree.map(lambda leaf: leaf[members], resume)
-                tracks = (Track(main.start(layout.tile, exposed), log_likelihood),)
-            return sweep(steppers, tracks, schedule, proposal, observe, wanted.record)
-
+        inputs = source.proposal(members), wanted, jax.tree.map(lambda leaf: leaf[members], resume)
         plain = not (wanted.states or wanted.signals or resume)
-        tracks, saved, outcomes = as_one_routine(run, steppers, tuned and plain)
+        tracks, saved, outcomes = as_one_routine(run, steppers, *inputs, tuned=tuned and plain)
         increments = counts = None
         if outcomes and outcomes.currents:
             increments = jnp.stack(
@@ -174,7 +176,7 @@ def _run_chunk(
             counts = jnp.stack([channel.T for channel in outcomes.counts], -1)
         return Results(
             jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), saved),
-            main.expose(tracks[0].state),
+            steppers[0].expose(tracks[0].state),
             tuple(track.log_likelihood for track in tracks),
             increments,
             counts,

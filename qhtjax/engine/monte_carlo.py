@@ -144,10 +144,10 @@ def _log_ratios(
     def observe(tracks: Tracks, edge: Array) -> Array:
         return tracks[0].log_likelihood.minus(tracks[1].log_likelihood)
 
-    def run() -> tuple[Tracks, Array]:
+    def run(steppers: Steppers, keys: Words) -> tuple[Tracks, Array]:
         return sweep(steppers, start_tracks(steppers, len(keys[0])), schedule, Draw(keys), observe)[
             :2
         ]
 
-    tracks, ratios = as_one_routine(run, steppers, tuned)
+    tracks, ratios = as_one_routine(run, steppers, keys, tuned=tuned)
     return ratios, review(steppers, tracks, drawn=False)

@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any, TypeVar
 
+import equinox as eqx
 import jax
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -33,14 +34,24 @@ def call(function: Callable[..., T], *args: Any) -> T:
     return jitted(*args, tuned)
 
 
-def as_one_routine(run: Callable[[], T], steppers: Steppers, tuned: bool) -> T:
-    """`run()`, compiled as one native routine instead of one for each operation of each bin.
+def as_one_routine(run: Callable[..., T], steppers: Steppers, *args: Any, tuned: bool) -> T:
+    """`run(steppers, *args)` as one native routine, instead of one for each operation of each bin.
 
-    From JAX 0.12 XLA does this to such loops unasked. Earlier releases do it only to very small
-    ones, and are three to four times slower without this mark. `run` must be elementwise and must
-    create its own initial state: those releases abort if the routine gets one buffer twice.
+    From JAX 0.12 XLA does this to elementwise loops unasked. Earlier releases do it only to very
+    small ones, and are three to four times slower without this mark.
+    `run` must close over no array.
     """
     elementwise = all(stepper.elementwise() is not None for stepper in steppers)
     if not (tuned and elementwise and jax.__version_info__ < (0, 12)):
-        return run()
-    return set_xla_metadata(jax.jit(run)(), xla_cpu_small_call="true", inlineable="false")
+        return run(steppers, *args)
+    arrays, rest = eqx.partition((steppers, *args), eqx.is_array)
+
+    def routine(arrays: Any) -> tuple[T, list]:
+        # Those releases abort if XLA finds an input of the routine unused, so each gives an output.
+        samples = [leaf.ravel()[0] == 0 for leaf in jax.tree.leaves(arrays) if leaf.size]
+        return run(*eqx.combine(arrays, rest)), samples
+
+    marked = set_xla_metadata(
+        jax.jit(routine)(arrays), xla_cpu_small_call="true", inlineable="false"
+    )
+    return jax.lax.optimization_barrier(marked)[0]

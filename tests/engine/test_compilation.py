@@ -66,6 +66,14 @@ def test_program_size_barely_grows_with_the_channels():
     assert size(16) < 1.5 * size(4)
 
 
+@pytest.mark.parametrize("bins", [1, 64])
+def test_a_loop_that_leaves_inputs_unused_compiles(bins):
+    """In the ground state nothing happens, so XLA drops parts of the maps."""
+    options = {"key": KEY, "dt": 0.01, "duration": 0.01 * bins, "trajectories": 600}
+    errors = qht.error_probabilities(atom(0.0), atom(0.0), log_threshold=1e-3, **options)
+    assert (errors.false_alarm.value, errors.miss.value) == (0, 1)
+
+
 def test_monte_carlo_memory_is_flat_in_bins_and_trajectories(float32):
     def memory(duration, trajectories):
         def run(key):
