@@ -1,11 +1,14 @@
 """Differentiable simulation and hypothesis testing for continuously measured quantum systems."""
 
 from qhtjax import operators, scenarios
+from qhtjax.decision.chernoff import Chernoff, chernoff, log_moment
 from qhtjax.decision.errors import ErrorProbabilities, error_probabilities
 from qhtjax.decision.estimates import Estimate
+from qhtjax.decision.inversion import ExactErrors, exact_error_probabilities
 from qhtjax.decision.likelihood_ratio import log_likelihood_ratio, posterior
 from qhtjax.decision.rules import Decision, bayes_threshold, decide, neyman_pearson_threshold
 from qhtjax.inference.filtering import Filtered, filter, log_likelihood
+from qhtjax.inference.riccati import riccati, steady_covariance
 from qhtjax.inference.simulation import Simulation, simulate
 from qhtjax.inference.streaming import Stream, StreamState, stream
 from qhtjax.models.detectors import Counter, Heterodyne, Homodyne
@@ -22,10 +25,12 @@ from qhtjax.status import Status
 
 __all__ = [
     "AbstractModel",
+    "Chernoff",
     "Counter",
     "Decision",
     "ErrorProbabilities",
     "Estimate",
+    "ExactErrors",
     "ExactMap",
     "Filtered",
     "GaussianModel",
@@ -41,16 +46,21 @@ __all__ = [
     "Stream",
     "StreamState",
     "bayes_threshold",
+    "chernoff",
     "decide",
     "error_probabilities",
+    "exact_error_probabilities",
     "filter",
     "log_likelihood",
     "log_likelihood_ratio",
+    "log_moment",
     "neyman_pearson_threshold",
     "operators",
     "posterior",
     "read_record",
+    "riccati",
     "scenarios",
     "simulate",
+    "steady_covariance",
     "stream",
 ]

@@ -22,21 +22,27 @@ class Status(enum.IntEnum):
     OK = 0
     IMPOSSIBLE_RECORD = 1
     STRONG_DERIVATIVE = 2
-    BREAKDOWN = 3
-    TOO_COARSE = 4
-    TOO_STIFF = 5
-    TOO_MANY_COUNTS = 6
-    BAD_RECORD = 7
-    OUT_OF_COEFFICIENTS = 8
-    BAD_PROBABILITY = 9
-    BAD_DARK_RATE = 10
-    BAD_EFFICIENCY = 11
-    NOT_A_STATE = 12
-    BAD_COVARIANCE = 13
-    UNPHYSICAL = 14
-    BAD_NOISE = 15
-    NOT_HERMITIAN = 16
-    NOT_FINITE = 17
+    NOT_CONVERGED = 3
+    TOO_MANY_STEPS = 4
+    NO_STEADY_STATE = 5
+    BREAKDOWN = 6
+    DIVERGED = 7
+    TOO_LATE = 8
+    TOO_COARSE = 9
+    TOO_STIFF = 10
+    TOO_MANY_COUNTS = 11
+    BAD_RECORD = 12
+    OUT_OF_COEFFICIENTS = 13
+    BAD_TIME = 14
+    BAD_PROBABILITY = 15
+    BAD_DARK_RATE = 16
+    BAD_EFFICIENCY = 17
+    NOT_A_STATE = 18
+    BAD_COVARIANCE = 19
+    UNPHYSICAL = 20
+    BAD_NOISE = 21
+    NOT_HERMITIAN = 22
+    NOT_FINITE = 23
 
     @property
     def message(self) -> str:
@@ -55,9 +61,31 @@ _MESSAGES = {
         "its outcome is a discrete choice. Use a smaller `dt`, or simulate first and then "
         "differentiate `log_likelihood` on that record."
     ),
+    Status.NOT_CONVERGED: (
+        "Rounding would spoil this result. Enable float64, or shorten `duration` if the "
+        "hypotheses share a mode that is undamped or unstable. If they are almost the same, or "
+        "the threshold is at the edge of the range of ln Λ, use `qht.error_probabilities`."
+    ),
+    Status.TOO_MANY_STEPS: (
+        "The Riccati equation could not be integrated. Check that the rates and the times use one "
+        "unit, and use a rotating frame or a shorter time. For a constant model at late times, use "
+        "`qht.steady_covariance`."
+    ),
+    Status.NO_STEADY_STATE: (
+        "The filter has no steady covariance that it settles to exponentially: a mode that is not "
+        "damped is unobserved, or free of noise. Damp that mode, or use `qht.riccati`."
+    ),
     Status.BREAKDOWN: (
         "The solver broke down: a bin was too strong a measurement or too far an outlier for it. "
         "Use the default solver or a smaller `dt`, or raise the `order` of `ExactMap`."
+    ),
+    Status.DIVERGED: (
+        "The state grew beyond the range of a float. Check the sign of `dynamics`, or use a "
+        "shorter `duration`."
+    ),
+    Status.TOO_LATE: (
+        "At times this large, float32 cannot tell one bin from the next, so a function of time "
+        "would be wrong. Count time from a later origin, give an array over bins, or use float64."
     ),
     Status.TOO_COARSE: (
         "`dt` is too coarse for the solver. Use a smaller `dt`, or pass "
@@ -80,6 +108,7 @@ _MESSAGES = {
         "The stream has run past the end of a coefficient array. Give one value for every bin, "
         "or a function of time."
     ),
+    Status.BAD_TIME: "`times` must be finite and at least 0.",
     Status.BAD_PROBABILITY: (
         "Priors must be at least 0 and sum to 1, costs must be positive, and thresholds and "
         "log-likelihoods must not be NaN."

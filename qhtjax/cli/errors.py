@@ -2,15 +2,22 @@
 
 import argparse
 import importlib.util
+import math
+import sys
 from pathlib import Path
+from typing import Any
 
 import jax
 
 from qhtjax.cli.output import to_json
 from qhtjax.cli.scenario import Scenario
+from qhtjax.decision.chernoff import chernoff
 from qhtjax.decision.errors import ErrorProbabilities, error_probabilities
+from qhtjax.decision.inversion import exact_error_probabilities
+from qhtjax.models.gaussian.model import GaussianModel
 
 _PICTURES = ".png", ".pdf", ".svg"
+_ROWS = {"false_alarm": "false alarm", "miss": "miss", "bayes_error": "Bayes error"}
 
 
 def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) -> None:
@@ -38,10 +45,12 @@ def run(scenario: Scenario, options: argparse.Namespace) -> str:
         _check_plot(options.plot)
     if not 0 <= options.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}.")
+    pair = scenario.hypotheses(options)
+    gaussian = all(isinstance(model, GaussianModel) for model in pair)
     with jax.enable_x64(options.float64):
         errors = jax.device_get(
             error_probabilities(
-                *scenario.hypotheses(options),
+                *pair,
                 key=jax.random.key(options.seed),
                 dt=options.dt,
                 duration=options.duration,
@@ -51,16 +60,35 @@ def run(scenario: Scenario, options: argparse.Namespace) -> str:
                 backend=options.backend,
             )
         )
+    theory = _theory(pair, options) if gaussian else {}
     if options.plot:
         from qhtjax import plot
 
-        plot.error_probabilities(errors).savefig(options.plot)
+        plot.error_probabilities(errors, pair if gaussian else None).savefig(options.plot)
     if not options.json:
-        return _table(errors, options)
+        return _table(errors, theory, options)
     names = "false_alarm", "miss", "bayes_error", "over_time", "roc"
     settings = {x: getattr(options, x) for x in ("dt", "duration", "log_threshold", "confidence")}
     results = {name: getattr(errors, name) for name in names}
-    return to_json(settings | {"trajectories": int(options.trajectories)} | results)
+    return to_json(settings | {"trajectories": int(options.trajectories)} | results | theory)
+
+
+def _theory(pair: Any, options: argparse.Namespace) -> dict[str, Any]:
+    """The exact errors and the bounds. One that fails is `None`, and spares the Monte Carlo."""
+    results: dict[str, Any] = {"exact": None, "chernoff": None}
+    for name, function in zip(results, (exact_error_probabilities, chernoff), strict=True):
+        try:
+            with jax.enable_x64(True):
+                found = function(
+                    *pair, duration=options.duration, log_threshold=options.log_threshold
+                )
+            # JSON has no NaN, which a rate can be.
+            results[name] = jax.tree.map(
+                lambda x: None if math.isnan(x) else x, jax.device_get(found)
+            )
+        except ValueError as error:
+            print(f"qhtjax: no {name} values: {error}", file=sys.stderr)
+    return results
 
 
 def _check_plot(path: Path) -> None:
@@ -73,18 +101,27 @@ def _check_plot(path: Path) -> None:
         raise ValueError(f"--plot must name a file in a folder that exists, not {path}.")
 
 
-def _table(errors: ErrorProbabilities, options: argparse.Namespace) -> str:
+def _table(errors: ErrorProbabilities, theory: dict[str, Any], options: argparse.Namespace) -> str:
+    rows = [["", "probability", f"{options.confidence * 100:g}% interval"]]
+    exact, bounds = theory.get("exact"), theory.get("chernoff")
+    rows[0] += ["exact"] * (exact is not None) + ["Chernoff bound"] * (bounds is not None)
+    for name, label in _ROWS.items():
+        each = getattr(errors, name)
+        value = f"{each.value:.4g}" if each.value > 0 else f"< {each.high:.2g}"
+        rows.append([label, value, f"{each.low:.4g} to {each.high:.4g}"])
+        if exact is not None:
+            rows[-1].append(f"{getattr(exact, name).value:.7g}")
+        if bounds is not None:
+            rows[-1].append(f"{getattr(bounds, name):.4g}")
+    widths = [max(map(len, column)) + 2 for column in zip(*rows, strict=True)]
     lines = [
         f"{int(options.trajectories):,} trajectories a hypothesis, duration {options.duration:g}, "
         f"dt {options.dt:g}, threshold ln Λ = {options.log_threshold:g}",
-        f"{'':13}{'probability':13}{options.confidence * 100:g}% interval",
+        *("".join(map(str.ljust, row, widths)).rstrip() for row in rows),
     ]
-    rows = {
-        "false alarm": errors.false_alarm,
-        "miss": errors.miss,
-        "Bayes error": errors.bayes_error,
-    }
-    for name, each in rows.items():
-        value = f"{each.value:.4g}" if each.value > 0 else f"< {each.high:.2g}"
-        lines.append(f"{name:13}{value:13}{each.low:.4g} to {each.high:.4g}")
+    if bounds is not None:
+        rate = "" if bounds.rate is None else f", long-time rate {bounds.rate:.6g}"
+        lines.append(f"Chernoff exponent {bounds.exponent:.6g} at s = {bounds.s:.4f}{rate}")
+    if exact is not None or bounds is not None:
+        lines.append("Exact values and bounds are for a continuous record, not for bins of dt.")
     return "\n".join(lines)

@@ -78,6 +78,7 @@ def int_or_float(text: str) -> float:
 _BUILT_IN = {
     "rabi-frequency": Scenario(scenarios.rabi_frequency, dt=0.05, duration=20.0),
     "blinking-emitter": Scenario(scenarios.blinking_emitter, dt=1e-6, duration=4e-5),
+    "force-detection": Scenario(scenarios.force_detection, dt=0.1, duration=10.0),
 }
 
 HELP = (

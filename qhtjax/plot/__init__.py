@@ -1,5 +1,6 @@
 """Pictures of results. They need Matplotlib, which the `plot` extra installs."""
 
+from qhtjax.plot.bounds import bounds_over_time
 from qhtjax.plot.errors import error_probabilities, errors_over_time, roc_curve
 
-__all__ = ["error_probabilities", "errors_over_time", "roc_curve"]
+__all__ = ["bounds_over_time", "error_probabilities", "errors_over_time", "roc_curve"]

@@ -82,3 +82,17 @@ def test_bad_input_gets_one_clear_line(run, line, message):
     status, out, error = run(*line.split())
     assert (status, out) == (2, "")
     assert message in error.splitlines()[-1]
+
+
+@pytest.mark.slow
+def test_errors_of_gaussian_models_come_with_exact_values_and_bounds(run, tmp_path):
+    line = "errors", "force-detection", "--trajectories", 4000
+    result = json.loads(run(*line, "--json")[1])
+    assert result["exact"]["miss"]["value"] == approx(0.35406110192286205, rel=1e-9)
+    assert result["chernoff"]["rate"] == approx(0.023988882387633303, rel=1e-9)
+    assert abs(result["miss"]["value"] - 0.354061) < 4 * result["miss"]["standard_error"]
+    status, out, _ = run(*line, "--plot", "errors.png")
+    assert status == 0 and "0.1879278  0.8119" in out and "long-time rate 0.0239889" in out
+    assert (tmp_path / "errors.png").exists()
+    status, out, error = run(*line, "--force-noise", 1e-7, "--json")
+    assert status == 0 and json.loads(out)["exact"] is None and "no exact values" in error
