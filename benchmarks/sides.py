@@ -118,14 +118,19 @@ def time_dynamiqs(workload: Workload) -> dict:
                         return list(pool.map(lambda x: run(x).block_until_ready(), batches))
 
                     result = timed(calls, 2 * threads * count * workload.bins)
-                results.append(result | {"how": f"{name}, batch {count}, {threads} thread(s)"})
+                results.append(
+                    result | {"how": f"dynamiqs {name}, batch {count}, {threads} thread(s)"}
+                )
             check(run(keys), workload, bias=0.05)
     return max(results, key=lambda result: result["rate"])
+
+
+def report(result: dict) -> None:
+    system = f"JAX {jax.__version__} on {jax.devices()[0].device_kind}"
+    print(json.dumps(result | {"gpu": ON_GPU, "system": system}))
 
 
 if __name__ == "__main__":
     side, name, backend = sys.argv[1:]
     chosen = WORKLOADS[name]
-    found = time_qhtjax(chosen, backend) if side == "qhtjax" else time_dynamiqs(chosen)
-    device = jax.devices()[0].device_kind
-    print(json.dumps(found | {"gpu": ON_GPU, "system": f"JAX {jax.__version__} on {device}"}))
+    report(time_qhtjax(chosen, backend) if side == "qhtjax" else time_dynamiqs(chosen))

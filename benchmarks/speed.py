@@ -1,4 +1,4 @@
-"""Time qhtjax beside dynamiqs, in float32 and at the same dt. A missed target exits with 1."""
+"""Time qhtjax beside its peers, in float32 and at the same dt. A missed target exits with 1."""
 
 import argparse
 import json
@@ -7,13 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
-from workloads import WORKLOADS
+import workloads
 
+WORKLOADS = workloads.WORKLOADS | workloads.KALMAN_WORKLOADS
 FIRST_CALL_TARGET = 5.0  # seconds
 
 
 def run_side(side: str, workload: str, backend: str) -> dict:
-    command = [sys.executable, str(Path(__file__).with_name("sides.py")), side, workload, backend]
+    script = "kalman.py" if workload in workloads.KALMAN_WORKLOADS else "sides.py"
+    command = [sys.executable, str(Path(__file__).with_name(script)), side, workload, backend]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 
 
@@ -31,18 +33,18 @@ def main() -> int:
 
     missed = False
     print(
-        "| workload | qhtjax, steps/s | dynamiqs, steps/s | ratio | first call | dynamiqs's best |"
+        "| workload | qhtjax, steps/s | peer, steps/s | ratio | first call | the peer at its best |"
     )
     print("| --- " * 6 + "|")
     for name in names:
-        runs: dict[str, list[dict]] = {"qhtjax": [], "dynamiqs": []}
+        runs: dict[str, list[dict]] = {"qhtjax": [], "peer": []}
         for turn in range(options.rounds):
             for side, results in runs.items():
                 print(f"{name}: {side}, round {turn + 1}", file=sys.stderr)
                 results.append(run_side(side, name, options.backend))
         ours, theirs = (statistics.median(x["rate"] for x in results) for results in runs.values())
         first = statistics.median(x["first"] for x in runs["qhtjax"])
-        peer, verdict = max(runs["dynamiqs"], key=lambda x: x["rate"]), ""
+        peer, verdict = max(runs["peer"], key=lambda x: x["rate"]), ""
         if targets := WORKLOADS[name].targets:
             met = ours / theirs >= targets[peer["gpu"]] and first < FIRST_CALL_TARGET
             verdict = f" (target {targets[peer['gpu']]}: {'met' if met else 'missed'})"

@@ -1,4 +1,4 @@
-"""The work that both sides do: a driven, damped system, detected with efficiency 0.6."""
+"""The work that both sides do."""
 
 from typing import NamedTuple
 
@@ -9,7 +9,10 @@ DT, EFFICIENCY, DRIVE, RIVAL_DRIVE = 0.01, 0.6, 2.0, 1.0
 
 
 class Workload(NamedTuple):
-    """With `test`, qhtjax also runs a second filter and counts errors. The peer only simulates."""
+    """A driven, damped system.
+
+    With `test`, qhtjax also runs a second filter and counts errors. The peer only simulates.
+    """
 
     dimension: int
     detection: str
@@ -27,6 +30,20 @@ WORKLOADS = {
     "levels-8": Workload(8, "homodyne", False, 200, (2**11, 2**16)),
     "levels-16": Workload(16, "homodyne", False, 100, (2**9, 2**14)),
     "levels-64": Workload(64, "homodyne", False, 100, (2**3, 2**9)),
+}
+
+
+class Records(NamedTuple):
+    """Log-likelihoods of records of a linear Gaussian model."""
+
+    records: int
+    bins: int
+    targets: tuple[float, float]
+
+
+KALMAN_WORKLOADS = {
+    "kalman-batch": Records(10_000, 1000, targets=(10, 10)),
+    "kalman-long": Records(1, 1_000_000, targets=(15, 15)),
 }
 
 

@@ -2,6 +2,7 @@
 
 import argparse
 import importlib.metadata
+import re
 import sys
 from collections.abc import Sequence
 
@@ -13,6 +14,10 @@ _COMMANDS = {"errors": errors, "decide": decide}
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
     arguments = list(sys.argv[1:] if arguments is None else arguments)
+    for index in reversed(range(1, len(arguments))):  # argparse takes -1e-3 for an option
+        pair = arguments[index - 1 : index + 1]
+        if re.fullmatch(r"--[\w-]+ -[\d.]+e[-+]?\d+", " ".join(pair), re.I):
+            arguments[index - 1 : index + 1] = ["=".join(pair)]
     try:
         parser = _parser()
         # The scenario comes straight after the command, and brings options of its own.

@@ -59,7 +59,7 @@ class Simulated(eqx.Module):
 class Wanted(eqx.Module):
     """What to keep. All but the log-likelihoods concern the first model only."""
 
-    readout: Callable[[Any], Array] | None = None
+    readout: Callable[..., Array] | None = None
     states: bool = eqx.field(static=True, default=False)
     signals: bool = eqx.field(static=True, default=False)
     log_likelihoods: bool = eqx.field(static=True, default=False)
@@ -78,6 +78,7 @@ class Saved(NamedTuple):
 class Results(NamedTuple):
     saved: Saved
     final_state: Any
+    memory: Any
     log_likelihoods: tuple[LogSum, ...]
     increments: Array | None
     counts: Array | None
@@ -99,7 +100,7 @@ def run_batch(
     resume: Track | None = None,
     progress: bool = True,
 ) -> Results:
-    """Run `count` members. `resume` holds the exposed states of one model, members first."""
+    """Run `count` members. `resume` holds the suspended states of one model, members first."""
     kept = _numbers_kept(steppers, schedule, wanted)
     if kept * count > _MOST_NUMBERS:
         raise ValueError(
@@ -137,8 +138,8 @@ def _join(chunks: list[Results], count: int) -> Results:
 def _observe(stepper: AbstractStepper, wanted: Wanted, tracks: Tracks, edge: Array) -> Saved:
     state = tracks[0].state
     return Saved(
-        wanted.readout(state) if wanted.readout else None,
-        stepper.expose(state) if wanted.states else None,
+        wanted.readout(stepper, state, edge) if wanted.readout else None,
+        stepper.expose(state, edge) if wanted.states else None,
         stepper.signals(state, edge) if wanted.signals else None,
         tuple(track.log_likelihood for track in tracks) if wanted.log_likelihoods else None,
     )
@@ -165,7 +166,8 @@ def _run_chunk(
 
     def run_tile(members: Array) -> Results:
         inputs = source.proposal(members), wanted, jax.tree.map(lambda leaf: leaf[members], resume)
-        plain = not (wanted.states or wanted.signals or resume)
+        reads_plainly = wanted.readout is None or getattr(wanted.readout, "elementwise", False)
+        plain = reads_plainly and not (wanted.states or wanted.signals or resume)
         tracks, saved, outcomes = as_one_routine(run, steppers, *inputs, tuned=tuned and plain)
         increments = counts = None
         if outcomes and outcomes.currents:
@@ -174,9 +176,11 @@ def _run_chunk(
             )
         if outcomes and outcomes.counts:
             counts = jnp.stack([channel.T for channel in outcomes.counts], -1)
+        end = jnp.int32(schedule.bins)
         return Results(
             jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), saved),
-            steppers[0].expose(tracks[0].state),
+            steppers[0].expose(tracks[0].state, end),
+            steppers[0].suspend(tracks[0].state, end) if resume else None,
             tuple(track.log_likelihood for track in tracks),
             increments,
             counts,

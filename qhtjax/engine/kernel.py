@@ -3,7 +3,9 @@
 It steps with the same functions as the XLA loop, and draws the same noise.
 """
 
-from collections.abc import Callable
+import functools
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -39,7 +41,8 @@ def choose_backend(backend: str, steppers: Steppers) -> str:
         return "xla"  # the kernel becomes the default once it has been checked on a GPU
     if any(stepper.elementwise() is None for stepper in steppers):
         raise ValueError(
-            "The GPU kernel takes concrete, time-independent models of up to 3 levels, with "
+            "The GPU kernel takes Gaussian models of up to 8 variables, and "
+            "time-independent quantum models of up to 3 levels, with "
             "lowering or diagonal operators behind the currents, at most one counter with few "
             'counts a bin, and no sub-steps. Use `backend="xla"`.'
         )
@@ -64,7 +67,11 @@ def log_ratios(steppers: Steppers, schedule: Schedule, keys: Words) -> tuple[Arr
     lanes, dtype = len(keys[0]), steppers[0].dtype
     constants, unpack = pack(tuple(stepper.elementwise() for stepper in steppers))
 
-    def body(constants: Any, high: Any, low: Any, ratios: Any) -> None:
+    tables = [stepper.rows_by_bin for stepper in steppers]
+    shapes = [None if table is None else table.shape for table in tables]
+    flat = [constants[:1] if table is None else table.ravel() for table in tables]
+
+    def body(constants: Any, first: Any, second: Any, high: Any, low: Any, ratios: Any) -> None:
         start = jax.lax.axis_index("lanes") * LANES
         here = pl.ds(start, LANES)
 
@@ -73,7 +80,8 @@ def log_ratios(steppers: Steppers, schedule: Schedule, keys: Words) -> tuple[Arr
 
         words = high[here].astype(np.uint32), low[here].astype(np.uint32)
         with inside_kernel():
-            run_lanes(unpack(constants), schedule, words, dtype, save)
+            shared = functools.partial(look_up, (first, second), shapes)
+            run_lanes(unpack(constants), shared, schedule, words, dtype, save)
 
     launch = plgpu.kernel(
         body,
@@ -82,7 +90,7 @@ def log_ratios(steppers: Steppers, schedule: Schedule, keys: Words) -> tuple[Arr
         grid_names=("lanes",),
         compiler_params=plgpu.CompilerParams(lowering_semantics=plgpu.LoweringSemantics.Lane),
     )
-    ratios = launch(constants, *(word.astype(np.int32) for word in keys)).reshape(-1, lanes)
+    ratios = launch(constants, *flat, *(word.astype(np.int32) for word in keys)).reshape(-1, lanes)
     return jnp.pad(ratios, ((1, 0), (0, 0))), jnp.int32(Status.OK)
 
 
@@ -91,27 +99,38 @@ def pack(tree: Any) -> tuple[Array, Callable[[Any], Any]]:
     leaves, structure = jax.tree.flatten(tree)
 
     def unpack(vector: Any) -> Any:
-        rebuilt, position = [], 0
-        for leaf in leaves:
-            scalars = np.empty(leaf.size, object)
-            for index in range(leaf.size):
-                scalars[index] = vector[position + index]
-            rebuilt.append(scalars.reshape(leaf.shape))
-            position += leaf.size
+        starts = np.cumsum([0] + [leaf.size for leaf in leaves]).tolist()
+        rebuilt = [_load(vector, start, x.shape) for start, x in zip(starts, leaves, strict=False)]
         return jax.tree.unflatten(structure, rebuilt)
 
     return jnp.concatenate([leaf.ravel() for leaf in leaves]), unpack
 
 
+def look_up(tables: Sequence[Any], shapes: Sequence[Any], bin: Array) -> list[Any]:
+    """What each stepper's `prepare` gives for `bin`, from its flattened table of that shape."""
+    return [
+        shape and _load(table, jnp.minimum(bin, shape[0] - 1) * shape[1], shape[1:])
+        for table, shape in zip(tables, shapes, strict=True)
+    ]
+
+
+def _load(vector: Any, start: Any, shape: tuple[int, ...]) -> np.ndarray:
+    scalars = np.empty(math.prod(shape), object)
+    for index in range(scalars.size):
+        scalars[index] = vector[start + index]
+    return scalars.reshape(shape)
+
+
 def run_lanes(
     steppers: Steppers,
+    shared: Callable[[Array], list[Any]],
     schedule: Schedule,
     keys: Words,
     dtype: Any,
     save: Callable[[Array, Array], None],
 ) -> None:
     """Run all bins, and `save` the evidence at the end of each segment."""
-    proposal, shared = Draw(keys), [None] * len(steppers)
+    proposal = Draw(keys)
     masked = schedule.padded or not schedule.even
     # Loop carries must be spread over the threads from the start, as the keys are.
     zero = keys[0].astype(jnp.int32).astype(dtype) * 0
@@ -126,7 +145,7 @@ def run_lanes(
             for parity, noise in enumerate(noises):
                 bin = 2 * pair + parity
                 valid = (first <= bin) & (bin < stop) if masked else None
-                block = advance(steppers, proposal, block, shared, noise, valid)[0]
+                block = advance(steppers, proposal, block, shared(bin), noise, valid)[0]
             return block
 
         pairs = schedule.block // 2 + (not schedule.even)

@@ -17,11 +17,9 @@ import numpy as np
 from jax import Array
 
 from qhtjax.engine.noise import Words, block_noise
-from qhtjax.models.interface import AbstractStepper
+from qhtjax.models.interface import LONGEST_BLOCK, AbstractStepper
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.tracing import with_tangent
-
-_LONGEST_BLOCK = 32
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,13 +28,14 @@ class Schedule:
 
     bins: int
     save_every: int
+    longest_block: int = LONGEST_BLOCK
 
     @property
     def block(self) -> int:
         """A length that divides a segment if a good one does, since padding costs a mask."""
-        lengths = range(_LONGEST_BLOCK, 7, -1)
+        lengths = range(self.longest_block, 7, -1)
         fitting = sorted((n for n in lengths if self.save_every % n == 0), key=lambda n: n % 2)
-        blocks = -(-self.save_every // _LONGEST_BLOCK)
+        blocks = -(-self.save_every // self.longest_block)
         return fitting[0] if fitting else -(-self.save_every // blocks)
 
     @property
@@ -190,7 +189,7 @@ def close_block(steppers: Steppers, tracks: Tracks, block: tuple) -> Tracks:
     closed = []
     for stepper, track, (state, total) in zip(steppers, tracks, block, strict=True):
         state, log = stepper.settle(state)
-        closed.append(Track(state, track.log_likelihood.plus(total + log)))
+        closed.append(Track(state, track.log_likelihood.plus(total).plus(log)))
     return tuple(closed)
 
 

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from qhtjax.engine.loop import Steppers
@@ -39,7 +40,7 @@ def as_one_routine(run: Callable[..., T], steppers: Steppers, *args: Any, tuned:
 
     From JAX 0.12 XLA does this to elementwise loops unasked. Earlier releases do it only to very
     small ones, and are three to four times slower without this mark.
-    `run` must close over no array.
+    `run` must close over no array, and hold no product of matrices and no sum over an axis.
     """
     elementwise = all(stepper.elementwise() is not None for stepper in steppers)
     if not (tuned and elementwise and jax.__version_info__ < (0, 12)):
@@ -48,7 +49,11 @@ def as_one_routine(run: Callable[..., T], steppers: Steppers, *args: Any, tuned:
 
     def routine(arrays: Any) -> tuple[T, list]:
         # Those releases abort if XLA finds an input of the routine unused, so each gives an output.
-        samples = [leaf.ravel()[0] == 0 for leaf in jax.tree.leaves(arrays) if leaf.size]
+        samples = [
+            leaf.ravel()[0] == np.zeros((), leaf.dtype)
+            for leaf in jax.tree.leaves(arrays)
+            if leaf.size
+        ]
         return run(*eqx.combine(arrays, rest)), samples
 
     marked = set_xla_metadata(

@@ -1,5 +1,6 @@
 """Running filters over a given record."""
 
+import dataclasses
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -56,7 +57,8 @@ def replay(
         members(record.counts, np.int32),
         np.array(math.sqrt(record.dt), dtype),
     )
-    schedule = schedule_for(clock, save_every)
+    block = min(stepper.longest_block for stepper in steppers)
+    schedule = dataclasses.replace(schedule_for(clock, save_every), longest_block=block)
     wanted = want(steppers[0])
     results = run_batch(steppers, schedule, source, wanted, count, resume=resume, progress=progress)
     results = jax.tree.map(lambda leaf: leaf.reshape(record.batch_shape + leaf.shape[1:]), results)

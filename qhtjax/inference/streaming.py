@@ -24,6 +24,7 @@ class StreamState(eqx.Module):
     """All that a filter remembers: its `state` after `bins` bins, and their likelihood."""
 
     state: Any
+    memory: Any
     total: LogSum
     bins: Array
     status: Array
@@ -54,9 +55,10 @@ class Stream(eqx.Module):
     def init(self, batch_shape: tuple[int, ...] = ()) -> StreamState:
         """The state before any bin. Give `batch_shape` only if a `scan` needs it up front."""
         zero = jnp.zeros((), self.model.dtype)
-        members = self.model.initial_state(), LogSum(zero, zero), jnp.zeros((), jnp.int32)
-        state, total, status = _broadcast(members, (), batch_shape)
-        return StreamState(state, total, jnp.zeros((), jnp.int32), status)
+        model, none = self.model, jnp.zeros((), jnp.int32)
+        members = model.initial_state(), model.initial_memory(), LogSum(zero, zero), none
+        state, memory, total, status = _broadcast(members, (), batch_shape)
+        return StreamState(state, memory, total, none, status)
 
     def update(self, state: StreamState, record: Record) -> StreamState:
         """The state after `record`, which holds the next bins."""
@@ -81,20 +83,22 @@ class Stream(eqx.Module):
     ) -> tuple[StreamState, Results, Any]:
         self._check(state, record)
         shape = record.batch_shape
-        before = _broadcast((state.state, state.total), state.status.shape, shape)
-        exposed, total = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) :]), before)
+        before = _broadcast((state.memory, state.total), state.status.shape, shape)
+        memory, total = jax.tree.map(lambda x: x.reshape(-1, *x.shape[len(shape) :]), before)
         clock = Clock(self.dt, record.bins, self.start, state.bins, piece=True)
         results, times = replay(
-            [self.model],
+            [self.model.resumed(state.memory)],
             record,
             solver=self.solver,
             throw=self.throw,
             clock=clock,
-            resume=Track(exposed, total),
+            resume=Track(memory, total),
             **options,
         )
         status = jnp.asarray(worst(results.status, state.status))
-        after = conclude((results.final_state, results.log_likelihoods[0]), status, self.throw)
+        after = conclude(
+            (results.final_state, results.memory, results.log_likelihoods[0]), status, self.throw
+        )
         return (
             StreamState(*after, state.bins + record.bins, status),
             results._replace(status=status),

@@ -14,12 +14,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.status import python_number
+from qhtjax.status import Status, flag, python_number
+from qhtjax.tracing import real_dtype
 
+LONGEST_BLOCK = 32  # bins between two calls to `settle`
 MOST_BINS = 2**31 - 2**10
 
 
@@ -59,6 +62,22 @@ class Clock(eqx.Module):
             )
         return cls(dt, bins, python_number(start, "start", positive=False))
 
+    def check_lengths(self, lengths: set[int]) -> Any:
+        """The `Status` of arrays over bins that have these `lengths`."""
+        if not self.piece and (wrong := lengths - {int(self.bins)}):
+            raise ValueError(
+                f"A coefficient array has {max(wrong)} values, but the run has {self.bins} bins. "
+                "Give one value a bin; for a batch of models, use `jax.vmap`."
+            )
+        if not lengths:
+            return np.int32(Status.OK)
+        return flag(Status.OUT_OF_COEFFICIENTS, self.first + self.bins > min(lengths))
+
+    def check_resolution(self) -> Any:
+        """The `Status` of evaluating functions of time on these bins."""
+        latest = abs(self.start / self.dt) + (self.first + self.bins).astype(real_dtype(self.dt))
+        return flag(Status.TOO_LATE, latest * float(jnp.finfo(real_dtype(self.dt)).eps) > 1)
+
     def time(self, bin: Any, fraction: Any = 0.0) -> Any:
         """The time at `fraction` of the way through `bin`, by a product and never a running sum."""
         return self.start + ((self.first + bin).astype(self.dt.dtype) + fraction) * self.dt
@@ -82,8 +101,12 @@ class AbstractStepper(eqx.Module):
     status: eqx.AbstractVar[Any]
 
     @abc.abstractmethod
-    def start(self, lanes: int, exposed: Any = None) -> Any:
-        """The initial state of `lanes` trajectories, or the state that `expose` gave `exposed`."""
+    def start(self, lanes: int, memory: Any = None) -> Any:
+        """The initial state of `lanes` trajectories, or the one that `suspend` gave `memory`."""
+
+    def suspend(self, state: Any, edge: Array) -> Any:
+        """All that a later plan of the same model needs to go on, with the lanes first."""
+        return self.expose(state, edge)
 
     @abc.abstractmethod
     def prepare(self, bins: Array) -> Any:
@@ -102,16 +125,16 @@ class AbstractStepper(eqx.Module):
         """Normalise between blocks of bins. All the logs so far sum to the log-likelihood."""
 
     @abc.abstractmethod
-    def expose(self, state: Any) -> Any:
-        """A settled state as users write it, with the lanes first."""
+    def expose(self, state: Any, edge: Array) -> Any:
+        """A settled state at a bin edge as users write it, with the lanes first."""
 
     @abc.abstractmethod
     def signals(self, state: Any, edge: Array) -> Array:
         """The predicted currents and click rates at a bin edge, as `(lanes, channels)`."""
 
     @abc.abstractmethod
-    def readout(self, observables: Sequence[Any]) -> Callable[[Any], Array]:
-        """A pytree that maps a settled state to its `(lanes, observables)` expectations."""
+    def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
+        """A pytree that maps `(stepper, state, edge)` to `(lanes, observables)` expectations."""
 
     @abc.abstractmethod
     def review(self, state: Any, drawn: bool) -> Array:
@@ -142,9 +165,19 @@ class AbstractStepper(eqx.Module):
         """How many real numbers `expose` gives for one lane."""
 
     @property
+    def longest_block(self) -> int:
+        """The most bins that may pass between two calls to `settle`."""
+        return LONGEST_BLOCK
+
+    @property
     def varies(self) -> bool:
         """Whether `prepare` has work to do, which more lanes at once would share."""
         return False
+
+    @property
+    def rows_by_bin(self) -> Array | None:
+        """For the GPU kernel: the table in which `prepare` looks bins up, whose last row lasts."""
+        return None
 
     def elementwise(self) -> Self | None:
         """A copy for the GPU kernel, whose steps are elementwise and leaves all real; or `None`."""
@@ -172,6 +205,14 @@ class AbstractModel(eqx.Module):
     @abc.abstractmethod
     def initial_state(self) -> Any:
         """The state before any bin, as results give states."""
+
+    def initial_memory(self) -> Any:
+        """The state before any bin, as `AbstractStepper.suspend` gives states."""
+        return self.initial_state()
+
+    def resumed(self, memory: Any) -> Self:
+        """The model with which a stream goes on from `memory`, if that changes what it plans."""
+        return self
 
     @abc.abstractmethod
     def plan(

@@ -25,9 +25,10 @@ def as_array(value: Any, name: str) -> Any:
 
 
 def as_matrix(value: Any, name: str) -> Any:
-    if callable(value) and not hasattr(value, "full"):
+    nested = isinstance(value, list) and any(hasattr(part, "full") for part in value)
+    if nested or (callable(value) and not hasattr(value, "full")):
         raise ValueError(
-            f"{name} cannot be a function. Write it as a sum of "
+            f"{name} cannot be a function or a list of terms. Write it as a sum of "
             "`qht.Modulated(coefficient, operator)` terms."
         )
     matrix = as_array(value, name)

@@ -129,6 +129,25 @@ def conjugate_by_diagonal(state: Rows, sizes: Rows, phases: Rows | None = None) 
     )
 
 
+def hold_up(state: Rows, depths: Rows, unfed: Any) -> tuple[Rows, Rows]:
+    """Keep the populations of `unfed` levels from underflowing, since a record may revive them.
+
+    A level that sinks below a negligible weight is held there, and its depth says by how many nats
+    it is too large. When it rises, it first pays that off.
+    """
+    masses = populations(state)
+    floor = -40.0 if rows.total(masses).dtype == np.float32 else -300.0
+
+    def lift(mass: Array, depth: Array, unfed: Any) -> Array:
+        held = unfed & (mass > 0)
+        wanted = jnp.maximum(floor - jnp.log(jnp.where(held, mass, 1)), -depth)
+        return jnp.where(held, wanted, 0)
+
+    lifts = each(lift, masses, depths, rows.down(unfed, masses))
+    sizes = each(lambda lift: jnp.exp(lift / 2), lifts)
+    return conjugate_by_diagonal(state, sizes), rows.add(depths, lifts)
+
+
 def repair(state: Rows, pure: Array | None = None) -> Rows:
     """Undo rounding errors that a surprising outcome would amplify. The trace must be near 1.
 

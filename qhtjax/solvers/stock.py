@@ -1,5 +1,6 @@
 """diffrax's own SDE solvers, taking one step a bin."""
 
+import math
 from typing import Any, ClassVar
 
 import diffrax
@@ -18,7 +19,7 @@ from qhtjax.solvers.survey import Survey
 from qhtjax.solvers.terms import Diffusion, Drift, refuse_counters
 from qhtjax.status import Status, flag
 
-_LARGEST_NORM = 0.5  # of one step's Lindbladian
+LARGEST_STEP = 0.5  # the norm of one step's generator
 
 
 class Stock(AbstractBinSolver):
@@ -46,7 +47,7 @@ class Stock(AbstractBinSolver):
         return self
 
     def status(self, survey: Survey, structure: Structure) -> Array:
-        coarse = (survey.norm > _LARGEST_NORM) | (survey.variation > TOLERANCE)
+        coarse = (survey.norm > LARGEST_STEP) | (survey.variation > TOLERANCE)
         return flag(Status.TOO_COARSE, coarse)
 
     def build(self, bin: Bin, structure: Structure) -> "StockMap":
@@ -62,15 +63,15 @@ class _Frozen(eqx.Module):
         return self.value
 
 
-class _Straight(diffrax.AbstractPath):
+class StraightPath(diffrax.AbstractPath):
     """The record within a bin. Its Lévy area is unknown, so it takes its mean value, zero."""
 
-    increments: Array
+    slope: Array
     t0: ClassVar[float] = 0.0
-    t1: ClassVar[float] = 1.0
+    t1: ClassVar[float] = math.inf
 
     def evaluate(self, t0: Any, t1: Any = None, left: bool = True, use_levy: bool = False) -> Any:
-        increments = self.increments * (t0 if t1 is None else t1 - t0)
+        increments = self.slope * (t0 if t1 is None else t1 - t0)
         if use_levy:
             return diffrax.SpaceTimeLevyArea(t1 - t0, increments, jnp.zeros_like(increments))
         return increments
@@ -86,7 +87,7 @@ class StockMap(AbstractBinMap):
         start, end = jnp.arange(2, dtype=vectors.dtype)
 
         def step(vector: Array, increments: Array) -> Array:
-            noise = diffrax.ControlTerm(Diffusion(self.equation), _Straight(increments))
+            noise = diffrax.ControlTerm(Diffusion(self.equation), StraightPath(increments))
             terms: Any = diffrax.MultiTerm(diffrax.ODETerm(drift), noise)
             memory = self.solver.init(terms, start, end, vector, None)
             return self.solver.step(terms, start, end, vector, None, memory, False)[0]

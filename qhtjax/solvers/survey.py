@@ -22,7 +22,9 @@ class Survey(eqx.Module):
         mixes: Whether anything goes unobserved by the currents.
         error: The relative error of splitting the currents from the other dynamics.
         jump: By how much, in units of its noise, the dynamics make a current's mean jump.
-        variation: The relative error of taking time-dependent coefficients at the middle.
+        variation: The relative error of taking functions of time at the middle of each step,
+            times the squared number of steps.
+        fed: For each level, whether the dynamics can fill it from another.
     """
 
     norm: Array
@@ -33,6 +35,7 @@ class Survey(eqx.Module):
     error: Array
     jump: Array
     variation: Array
+    fed: Array
 
 
 def survey(generator: Generator, typical: Array | None = None) -> Survey:
@@ -45,6 +48,7 @@ def survey(generator: Generator, typical: Array | None = None) -> Survey:
     clicks = norm(generator.signals[len(measured) :].sum(0))
     error, jump = jax.vmap(lambda operator: _splitting(generator, operator, typical))(measured)
     lost = generator.flow(currents=False)
+    operators = jnp.concatenate([generator.flow().drift[None], lost.jumps])
     return Survey(
         norm=generator.flow(clicks=False).norm + clicks,
         clicks=clicks,
@@ -54,6 +58,7 @@ def survey(generator: Generator, typical: Array | None = None) -> Survey:
         error=jnp.max(error, initial=zero),
         jump=jnp.max(jump, initial=zero),
         variation=zero,
+        fed=((operators != 0).any(0) & ~jnp.eye(generator.dimension, dtype=bool)).any(1),
     )
 
 

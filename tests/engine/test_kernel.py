@@ -1,3 +1,5 @@
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -14,12 +16,14 @@ from qhtjax.operators import ground, sigma_minus, sigma_x, sigma_z
 from tests.support import KEY, atom, random_model
 
 DETECTORS = {
+    "Gaussian": [qht.Homodyne(sigma_minus)],  # as the rival of a quantum model
     "homodyne": [qht.Homodyne(sigma_minus, efficiency=0.6)],
     "heterodyne": [qht.Heterodyne(sigma_minus)],
     "strong": [qht.Homodyne(2 * sigma_z, phase=0.3)],
     "mixed": [qht.Counter(sigma_minus), qht.Homodyne(sigma_z)],
 }
 CASES = [
+    ("Gaussian", Schedule(300, 100), False),
     ("homodyne", Schedule(40, 20), False),
     ("mixed", Schedule(41, 7), False),
     pytest.param("heterodyne", Schedule(70, 70), True, marks=pytest.mark.slow),
@@ -33,6 +37,8 @@ def test_kernel_lowers_and_matches_the_xla_loop(name, schedule, x64):
         qht.QuantumModel(hamiltonian=w * sigma_x, initial=ground, detectors=DETECTORS[name])
         for w in (0.5, 1.0)
     ]
+    if name == "Gaussian":
+        models[0] = qht.scenarios.force_detection()[1]
     with jax.enable_x64(x64), jax.numpy_dtype_promotion("standard"):
         steppers, _ = plan_all(
             models, Clock(0.03, schedule.bins), solver=None, throw=True, draws=True
@@ -53,7 +59,7 @@ def test_kernel_lowers_and_matches_the_xla_loop(name, schedule, x64):
             found = without_launching(steppers, schedule, keys)
         expected = monte_carlo._log_ratios(steppers, schedule, keys, False)[0]
     assert np.std(expected[-1]) > 0.01
-    assert_allclose(found, expected, atol=1e-12 if x64 else 1e-5)
+    assert_allclose(found, expected, atol=1e-12 if x64 else 1e-5, rtol=1e-12 if x64 else 1e-5)
 
 
 def without_launching(steppers, schedule, keys):
@@ -64,7 +70,10 @@ def without_launching(steppers, schedule, keys):
     def save(segment, values):
         ratios[segment + 1] = values
 
-    kernel.run_lanes(unpack(constants), schedule, keys, constants.dtype, save)
+    tables = [stepper.rows_by_bin for stepper in steppers]
+    flat = [None if table is None else jnp.ravel(table) for table in tables]
+    shared = functools.partial(kernel.look_up, flat, [getattr(x, "shape", None) for x in tables])
+    kernel.run_lanes(unpack(constants), shared, schedule, keys, constants.dtype, save)
     return ratios[...]
 
 

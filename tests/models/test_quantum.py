@@ -123,6 +123,52 @@ def test_a_coefficient_that_turns_within_a_bin_is_substepped():
     assert_allclose(final, np.diag([0, 1]), atol=1e-10)  # the mid-bin value alone would flip it
 
 
+@pytest.mark.parametrize("width", [0.015, 0.004])
+def test_a_short_pulse_in_a_long_record_is_resolved(width):
+    def pulse(time):
+        return 1e-3 + (np.pi / 2) ** 0.5 / width * jnp.exp(-(((time - 0.23) / width) ** 2) / 2)
+
+    model = qht.QuantumModel(hamiltonian=qht.Modulated(pulse, sigma_x / 2), initial=ground)
+    states = qht.simulate(model, key=KEY, dt=0.1, duration=300, save_states=True).states
+    assert states[4, 0, 0].real == approx(1, abs=1e-3)  # a π pulse
+
+
+@pytest.mark.slow
+def test_a_fast_sweep_is_substepped():
+    sweep = 2 * sigma_x + qht.Modulated(lambda t: 20 * (t - 2), sigma_z)
+    detector = qht.Counter(0.3 * sigma_minus, dark_rate=0.01)
+    model = qht.QuantumModel(hamiltonian=sweep, initial=ground, detectors=[detector])
+    fine = qht.Record(dt=0.005, counts=np.pad(np.eye(100), ((0, 0), (700, 0)))[..., None])
+    expected = np.logaddexp.reduce(np.asarray(qht.log_likelihood(model, fine)))
+    coarse = qht.Record(dt=0.5, counts=[0] * 7 + [1])
+    assert qht.log_likelihood(model, coarse) == approx(expected, abs=0.02)
+    with pytest.raises(ValueError, match="too coarse"):
+        qht.log_likelihood(model, coarse, solver=qht.ExactMap())
+
+
+@pytest.mark.slow
+def test_the_far_tail_of_a_pulse_is_not_too_coarse_under_tracing():
+    pulse = qht.Modulated(lambda t: jnp.exp(-2 * (t - 3) ** 2), sigma_x)
+    model = qht.QuantumModel(hamiltonian=pulse, initial=ground, detectors=WATCH)
+    assert eqx.filter_jit(qht.log_likelihood)(model, RECORD) == approx(0, abs=1e-6)
+
+
+def test_times_that_float32_cannot_resolve_are_refused(float32):
+    model = qht.QuantumModel(hamiltonian=qht.Modulated(jnp.cos, sigma_x), initial=ground)
+    with pytest.raises(ValueError, match="later origin"):
+        qht.simulate(model, key=KEY, dt=0.01, duration=0.1, start=1e6)
+
+
+@pytest.mark.slow
+def test_derivative_by_a_noise_covariance_with_equal_eigenvalues():
+    def function(size):
+        noises = {"Q": np.eye(2), "R": size * np.eye(2)}
+        model = qht.QuantumModel.from_variances(c=[sigma_z, sigma_x], initial=PLUS, **noises)
+        return qht.log_likelihood(model, qht.Record(dt=0.1, increments=[[0.3, -0.2], [0.1, 0.4]]))
+
+    assert jax.grad(function)(2.0) == approx((function(2.001) - function(1.999)) / 2e-3, rel=1e-5)
+
+
 def test_coefficient_arrays_follow_the_bins():
     omegas, phases = np.array([2.0, 2.0, 5.0, 5.0]), np.array([0.0, 0.0, 1.0, 1.0])
     model = qht.QuantumModel(

@@ -150,6 +150,23 @@ def test_states_stay_positive_on_outliers(name, x64, tolerance):
     assert_states(result.states, tolerance)
 
 
+@pytest.mark.parametrize("route", ["plain", "traced", "stream"])
+def test_a_level_that_the_record_buried_can_return(route, float32):
+    """The record gives 160 nats for one eigenvalue of σx, and then 320 for the other."""
+    model = qht.QuantumModel(initial=[0.6, 0.8], detectors=[qht.Homodyne(sigma_x)])
+    record = qht.Record(dt=0.05, increments=np.repeat([0.1, -0.1], [400, 800]))
+    if route == "stream":
+        pieces = qht.stream(model, dt=0.05)
+        state = pieces.init()
+        for first in range(0, 1200, 200):
+            state = pieces.update(state, record.window(first, first + 200))
+        found = state.log_likelihood
+    else:
+        run = eqx.filter_jit(qht.log_likelihood) if route == "traced" else qht.log_likelihood
+        found = run(model, record)
+    assert found == approx(np.log(0.02) + 80 - 120, abs=1e-3)
+
+
 def test_eigenstate_survives_a_record_that_contradicts_it(float32):
     model = qht.QuantumModel(initial=excited, detectors=[qht.Homodyne(10 * sigma_z)])
     result = qht.filter(model, qht.Record(dt=1.0, increments=[-20.0, -20.0]))
@@ -275,7 +292,9 @@ def test_large_system_is_judged_on_the_levels_that_it_visits():
     result = qht.simulate(cavity(100.0, 0.0), **options)
     assert_allclose(result.final_state, mean_state(cavity(100.0, 0.0), 1.0), atol=1e-4)  # coherent
     with pytest.raises(ValueError, match="too coarse"):
-        qht.simulate(cavity(0.0, 40.0), **options)
+        qht.simulate(cavity(0.0, 40.0), solver=qht.Splitting(substeps=1), **options)
+    detuned = qht.simulate(cavity(0.0, 40.0), **options).final_state
+    assert_allclose(detuned, mean_state(cavity(0.0, 40.0), 1.0), atol=1e-3)
 
 
 @slow

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import diffrax
+import equinox as eqx
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -110,18 +111,19 @@ class GaussianModel(AbstractModel):
         initial_mean: Any = None,
         initial_covariance: Any = None,
     ) -> "GaussianModel":
-        """The model of the Wigner function of modes `x = (q₁, p₁, q₂, p₂, ...)`, back-action included.
+        """The Wigner function of the modes `x = (q₁, p₁, q₂, p₂, ...)`, with its back-action.
 
         Args:
             hamiltonian: The symmetric G in `H = xᵀGx/2 - force·x`, with ħ = 1.
-            detectors: `Homodyne` and `Heterodyne`, each with the vector l of its operator `L = l·x`.
+            detectors: `Homodyne` and `Heterodyne`, each with the vector l of its `L = l·x`.
             dissipators: The vectors of the jump operators that nobody observes.
             initial_mean: Zero by default.
             initial_covariance: The vacuum's 1/2 by default. It must obey the uncertainty principle.
 
         >>> import qhtjax as qht
         >>> a = np.array([1, 1j]) / 2**0.5
-        >>> cavity = GaussianModel.from_quantum(hamiltonian=np.zeros((2, 2)), detectors=[qht.Homodyne(a)])
+        >>> detectors = [qht.Homodyne(a)]
+        >>> cavity = GaussianModel.from_quantum(hamiltonian=np.zeros((2, 2)), detectors=detectors)
         >>> cavity.dynamics.diagonal().round(3).tolist()
         [-0.5, -0.5]
         """
@@ -173,6 +175,10 @@ class GaussianModel(AbstractModel):
     def initial_state(self) -> GaussianState:
         return GaussianState(self.initial_mean, self.initial_covariance)
 
+    def resumed(self, memory: GaussianState) -> "GaussianModel":
+        covariance = memory.covariance[(0,) * (memory.covariance.ndim - 2)]
+        return eqx.tree_at(lambda model: model.initial_covariance, self, covariance)
+
     def plan(
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool
     ) -> AbstractStepper:
@@ -181,7 +187,7 @@ class GaussianModel(AbstractModel):
     # The Kalman-Bucy filter and its log-likelihood (Eqs. 62-66), for diffrax.
 
     def to_coordinates(self, state: GaussianState | None = None) -> Array:
-        """One vector of the mean, the covariance and a log-likelihood of 0; by default, at the start."""
+        """A mean, a covariance and a log-likelihood of 0 as one vector; by default, the initial."""
         mean, covariance = self.initial_state() if state is None else state
         return kalman_bucy.pack(mean, covariance, 0).astype(self.dtype)
 

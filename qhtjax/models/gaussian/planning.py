@@ -1,1 +1,164 @@
-def plan(*a): ...
+"""Preparing a Gaussian model for a run: its covariances and gains, once for the whole batch."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.models.gaussian.binning import Transition, transition, varying_transition
+from qhtjax.models.gaussian.gains import Motion, to_row, update
+from qhtjax.models.gaussian.kalman_bucy import GaussianState
+from qhtjax.models.gaussian.stepper import KalmanStepper, StockStepper, World
+from qhtjax.models.gaussian.system import LinearSystem, natural_scales, start_status, system_status
+from qhtjax.models.interface import AbstractStepper, Clock
+from qhtjax.models.modulated import pin_functions
+from qhtjax.solvers.near_identity import LARGEST_NORM, norm
+from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver
+from qhtjax.solvers.stock import LARGEST_STEP, Stock
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import compiled, is_concrete, now
+
+_FIRST_TABLE = 256  # bins, after which a constant model's covariance may have settled
+_MOST_NUMBERS = 2**30  # in the tables
+_SUBSTEPS, _TRACED_SUBSTEPS, _WANTED_ERROR = (4, 16, 64, 256), 8, 1e-4
+
+
+class Tables(NamedTuple):
+    covariances: Array  # at each bin edge
+    rows: Array  # each bin's `Gain`, then its `Motion` if that varies
+    motion: Motion | None
+    stiffness: Array  # the largest norm of dt·A
+    error: Array  # of the sub-steps, relative
+    status: Array
+
+
+def plan(
+    system: LinearSystem, start: GaussianState, clock: Clock, solver: Any, dtype: Any
+) -> AbstractStepper:
+    """See `AbstractModel.plan`."""
+    status = worst(start_status(*start), clock.check_lengths(system.array_lengths))
+    if system.has_functions:
+        status = worst(status, clock.check_resolution())
+    system = pin_functions(system)
+    scales = natural_scales(system, *start, float(clock.dt))
+    scaled = system.in_units(scales)
+    mean = (start.mean / scales.astype(start.mean.dtype)).astype(dtype)
+    units = scales.astype(start.covariance.dtype)
+    covariance = start.covariance / units[:, None] / units[None, :]
+
+    tables = _tables(scaled, covariance, clock, getattr(solver, "substeps", None), dtype)
+    stock = solver is not None and not isinstance(solver, AbstractBinSolver)
+    status = worst(
+        status,
+        tables.status,
+        flag(
+            Status.TOO_COARSE,
+            (tables.error > TOLERANCE) | (stock & (tables.stiffness > LARGEST_STEP)),
+        ),
+        flag(Status.TOO_STIFF, tables.stiffness > LARGEST_NORM),
+    )
+    common = World(scaled, clock, scales.astype(dtype))
+    if stock:
+        initial = GaussianState(mean, covariance.astype(dtype))
+        return StockStepper(common, initial, status, Stock(solver=solver).solver)
+    matrices: Any = tables.motion and tables.motion.as_matrices()
+    if matrices and is_concrete(matrices):
+        shifts = (shift if np.any(shift) else None for shift in matrices[2:])
+        matrices = matrices[0].pruned(), matrices[1].pruned(), *shifts
+    sizes = len(mean), system.shape[0]
+    return KalmanStepper(
+        common, mean, tables.covariances, tables.rows, matrices, status, sizes, np.dtype(dtype)
+    )
+
+
+def _tables(
+    system: LinearSystem, covariance: Any, clock: Clock, substeps: int | None, dtype: Any
+) -> Tables:
+    bins, (k, n) = int(clock.bins), system.shape
+    timing = clock if system.varies else Clock(clock.dt, 1)
+    concrete = is_concrete(system, covariance, timing)
+    # Known numbers are worked in float64, which only an outermost call may switch on.
+    double = concrete and not system.has_functions
+    working = np.dtype(np.float64 if double else dtype)
+
+    def tabulate(size: int, steps: int = 1) -> Tables:
+        if size * (2 + system.varies) * (n + k) ** 2 > _MOST_NUMBERS:
+            raise ValueError(
+                f"This model's covariance changes throughout, and {size:,} bins would not fit "
+                "in memory. Use a larger `dt`, on which the filter is still exact, or a stream."
+            )
+        with now(concrete), jax.enable_x64(True) if double else contextlib.nullcontext():
+            tables = compiled(_tabulate)(system, covariance, timing, size, steps, working)
+        return jax.device_get(tables) if concrete else tables
+
+    if system.has_functions:
+        for steps in (substeps,) if substeps else _SUBSTEPS if concrete else (_TRACED_SUBSTEPS,):
+            tables = tabulate(bins, steps)
+            if not concrete or not tables.error > _WANTED_ERROR:
+                break
+    elif system.varies or not concrete:
+        tables = tabulate(bins)
+    else:
+        tables = tabulate(_FIRST_TABLE)
+        while len(tables.rows) < bins and not _has_settled(tables.covariances):
+            tables = tabulate(min(8 * len(tables.rows), 1 << (bins - 1).bit_length()))
+    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tables)
+
+
+def _has_settled(covariances: Any) -> bool:
+    last = covariances[-1]
+    roots = np.sqrt(abs(last.diagonal()))
+    earlier = covariances[[len(covariances) // 2, -2]]
+    return not (abs(earlier - last) > 1e-12 * np.outer(roots, roots)).any()
+
+
+def _tabulate(
+    system: LinearSystem, covariance: Array, clock: Clock, size: int, steps: int, dtype: np.dtype
+) -> Tables:
+    dt, covariance, n = clock.dt.astype(dtype), covariance.astype(dtype), len(covariance)
+
+    compared = steps // 2 if steps > 2 else 2 * steps  # the error of each falls as its square
+
+    def one_bin(bin: Array) -> tuple[Transition, Any]:
+        def at(fraction: Any) -> LinearSystem:
+            return system.at(clock.time(bin, fraction), dtype, clock.first + bin)
+
+        checks = norm(at(0.5).dynamics * dt), system_status(at(0.5))
+        if not system.has_functions:
+            return transition(at(0.5), dt), (*checks, jnp.zeros((2, 1), dtype))
+        used, other = (varying_transition(at, dt, count) for count in (steps, compared))
+        shot_noise = jnp.diag(jnp.pad(jnp.ones(len(used.covariance) - n - 1, dtype), (n, 1)))
+        first, second = (
+            jnp.concatenate([x.mean.minus_one, x.covariance - shot_noise]) for x in (used, other)
+        )
+        sums = jnp.stack([jnp.abs(first - second).sum(1), jnp.abs(first).sum(1)])
+        return used, (*checks, jax.lax.stop_gradient(sums))
+
+    constant: Any = None
+    transitions = None
+    if system.varies:
+        transitions, checks = jax.lax.map(
+            one_bin, jnp.arange(size, dtype=jnp.int32), batch_size=max(1, 4096 // n**2)
+        )
+    else:
+        constant, checks = one_bin(jnp.zeros((), jnp.int32))
+
+    def advance(covariance: Array, step: Transition | None) -> tuple[Array, tuple[Array, Array]]:
+        after, gain = update(covariance, step or constant)
+        return after, (after, to_row(gain, step and Motion.of(step, n)))
+
+    covariances, rows = jax.lax.scan(advance, covariance, transitions, size)[1]
+    differences, sizes = checks[2].reshape(-1, *checks[2].shape[-2:]).max(0)
+    rounding = 1e5 * float(jnp.finfo(dtype).eps)  # shot noise of 1 limits what can be resolved
+    return Tables(
+        covariances=jnp.concatenate([covariance[None], covariances]),
+        rows=rows,
+        motion=constant and Motion.of(constant, n),
+        stiffness=checks[0].max(),
+        error=(differences / (sizes + rounding)).max() / abs(1 - (steps / compared) ** 2),
+        status=checks[1].max(),
+    )

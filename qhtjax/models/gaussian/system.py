@@ -31,6 +31,11 @@ class LinearSystem(NamedTuple):
     offset: Any  # c, (k,)
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        """The number of currents and of variables."""
+        return example(self.observation, 2).shape
+
+    @property
     def varies(self) -> bool:
         return self.has_functions or bool(self.array_lengths)
 

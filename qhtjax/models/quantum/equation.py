@@ -45,6 +45,10 @@ class MasterEquation(eqx.Module):
         return any(callable(value) or value.ndim for value in self.coefficients)
 
     @property
+    def has_functions(self) -> bool:
+        return any(map(callable, self.coefficients))
+
+    @property
     def current_detectors(self) -> list[AbstractCurrentDetector]:
         return [each for each in self.detectors if isinstance(each, AbstractCurrentDetector)]
 
@@ -150,6 +154,8 @@ def as_density_matrix(initial: Any) -> Any:
 def state_status(initial: Any) -> Any:
     xp = array_module(initial)
     initial = np.asarray(initial) if xp is np else jax.lax.stop_gradient(initial)
+    if initial.shape not in (initial.shape[:1], initial.shape[:1] * 2):
+        raise ValueError("This is a batch of models. Map over it with `jax.vmap`.")
     if initial.ndim == 1:
         valid = abs((abs(initial) ** 2).sum() - 1) <= INPUT_TOLERANCE
     else:

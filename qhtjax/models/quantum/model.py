@@ -13,6 +13,7 @@ from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
 from qhtjax.models.modulated import as_array, as_operator, terms
 from qhtjax.models.quantum import equation, planning
 from qhtjax.models.quantum.equation import MasterEquation
+from qhtjax.models.quantum.stepper import Memory
 from qhtjax.models.quantum.variances import convert_variances
 from qhtjax.solvers.coordinates import to_coordinates, to_matrix
 from qhtjax.solvers.terms import Diffusion, Drift, refuse_counters
@@ -146,6 +147,12 @@ class QuantumModel(AbstractModel):
 
     def initial_state(self) -> Array:
         return jnp.asarray(equation.as_density_matrix(self.initial), complex_dtype(self.dtype))
+
+    def initial_memory(self) -> Memory:
+        state = self.initial_state()
+        return Memory(
+            state, jnp.eye(len(state), dtype=state.dtype), jnp.zeros(len(state), self.dtype)
+        )
 
     def plan(
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from qhtjax.models.interface import Clock
+from qhtjax.models.interface import LONGEST_BLOCK, Clock
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, state_status
 from qhtjax.models.quantum.stepper import QuantumStepper
@@ -23,12 +23,13 @@ from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.stock import Stock
 from qhtjax.solvers.survey import Survey
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import compiled, is_concrete, now, run_once
+from qhtjax.tracing import array_module, compiled, is_concrete, now, run_once
 
 _TABULATED = 16  # levels up to which maps are matrices
 _TABULATED_EACH_BIN = 6  # the same for maps that are rebuilt in every bin
 _ALL_LEVELS_MATTER = 6  # above this, the step is judged on the states that the run visits
 _MOST_DIRECT_COUNTS = 32
+_MARGIN = 1.25  # for the states that a run visits being other than the typical one
 
 
 def plan(
@@ -43,7 +44,8 @@ def plan(
     """See `AbstractModel.plan`. Traced leaves are taken as general; concrete ones specialise."""
     solver = Splitting() if solver is None else solver
     solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
-    status = worst(state_status(initial), _coefficient_status(equation, clock))
+    lengths = {len(x) for x in equation.coefficients if not callable(x) and x.ndim}
+    status = worst(state_status(initial), clock.check_lengths(lengths))
     equation = pin_functions(equation)
     powers = tuple(map(nilpotency, equation.current_operators))
     state, basis = as_density_matrix(initial), measurement_basis(equation)
@@ -81,23 +83,31 @@ def plan(
         tabulate,
     )
 
+    coordinates = to_coordinates(state).astype(dtype)
     # The top levels of a large system would set a needlessly fine step, though nothing is there.
     watch = equation.dimension > _ALL_LEVELS_MATTER and structure.currents > 0
     if watch:
-        survey = dataclasses.replace(survey, error=0 * survey.error)
-    solver = solver.resolve(None if known is None else survey, structure, dtype)
+        error = 0 * survey.error
+        if known and tabulate and not equation.varies and is_concrete(coordinates):
+            error = _MARGIN * np.asarray(
+                run_once(_typical_error, timeline, coordinates, clock.bins)
+            )
+        survey = dataclasses.replace(survey, error=error)
+    solver, survey = _resolve(solver, survey, timeline, structure, known is not None)
     status = worst(status, solver.status(survey, structure))
+    if equation.has_functions:
+        status = worst(status, clock.check_resolution())
 
     maps = None
     if not equation.varies:
         with now(concrete):
             maps = run_once(Timeline.build, timeline, np.zeros((), np.int32), solver, structure)
             maps = maps.pruned() if concrete else maps
-    coordinates = to_coordinates(state).astype(dtype)
     sparse = maps is not None and concrete and is_concrete(state)
     support = np.flatnonzero(coordinates) if sparse else range(state.size)
     resumed = clock.piece and equation.varies  # earlier bins may have mixed the state
     strong = survey.strong & isinstance(solver, Splitting)
+    unfed, block = _depths(survey, structure, draws)
     return QuantumStepper(
         timeline=timeline,
         maps=maps,
@@ -107,11 +117,48 @@ def plan(
         strong=strong,
         pure=None if resumed else _stays_pure(state, survey, solver, structure, dtype),
         surely_strong=concrete and bool(strong),
+        unfed=unfed,
+        block=block,
         solver=solver,
         structure=structure,
         support=tuple(map(int, support)),
         watch=watch,
         precision=timeline.dtype,
+    )
+
+
+def _typical_error(timeline: Timeline, initial: Any, bins: Any) -> Any:
+    return timeline.survey(timeline.typical_state(initial, bins))[0].error
+
+
+def _resolve(
+    solver: AbstractBinSolver, survey: Survey, timeline: Timeline, structure: Structure, known: bool
+) -> tuple[AbstractBinSolver, Survey]:
+    """Fill in the solver's settings. Finer steps may reveal more of a function of time."""
+    steps = solver.steps
+    while True:
+        if timeline.equation.has_functions:
+            with now(known):
+                found = compiled(Timeline.variation)(timeline, np.array(steps, np.int32))
+            found = (jax.device_get(found) if known else found) * steps**2
+            survey = dataclasses.replace(
+                survey, variation=array_module(found, survey).fmax(survey.variation, found)
+            )
+        resolved = solver.resolve(survey if known else None, structure, timeline.dtype)
+        if resolved.steps == steps or not timeline.equation.has_functions:
+            return resolved, survey
+        steps = resolved.steps
+
+
+def _depths(survey: Survey, structure: Structure, draws: bool) -> tuple[Any, int]:
+    """The levels whose populations only the record can revive, and the bins between checks."""
+    if draws or structure.dimension == 1 or (is_concrete(survey.fed) and survey.fed.all()):
+        return None, LONGEST_BLOCK
+    if not is_concrete(survey):
+        return ~survey.fed, LONGEST_BLOCK // 2
+    swing = 2 * structure.currents * float(survey.signal) ** 2 + 4 * float(survey.clicks)
+    return ~survey.fed, 2 ** int(
+        np.log2(np.clip(np.nan_to_num(16 / max(swing, 1e-3)), 1, LONGEST_BLOCK))
     )
 
 
@@ -125,18 +172,6 @@ def _stays_pure(state: Any, survey: Survey, solver: Any, structure: Structure, d
     if is_concrete(pure) and not pure:
         return None
     return pure.astype(dtype).reshape(1)
-
-
-def _coefficient_status(equation: MasterEquation, clock: Clock) -> Any:
-    lengths = {len(x) for x in equation.coefficients if not callable(x) and x.ndim}
-    if not clock.piece and lengths - {int(clock.bins)}:
-        raise ValueError(
-            f"A coefficient array has {max(lengths - {int(clock.bins)})} values, but the run has "
-            f"{clock.bins} bins. Give one value a bin; for a batch of models, use `jax.vmap`."
-        )
-    if not lengths:
-        return np.int32(Status.OK)
-    return flag(Status.OUT_OF_COEFFICIENTS, clock.first + clock.bins > min(lengths))
 
 
 def _count_limit(

@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
 import jax
@@ -35,6 +35,15 @@ _UNROLLED = 3  # levels up to which a state is a tuple of scalars
 class State(NamedTuple):
     vector: Rows
     visited: Array | None  # the sum of the states so far, if the step is to be judged on them
+    depths: Rows | None  # see `hold_up`
+
+
+class Memory(NamedTuple):
+    """A state in the `basis` of its plan, where its small populations keep their precision."""
+
+    matrix: Array
+    basis: Array
+    depths: Array
 
 
 class Readout(eqx.Module):
@@ -42,6 +51,7 @@ class Readout(eqx.Module):
 
     real: Matrix
     imaginary: Matrix | None
+    elementwise: ClassVar[bool] = True  # on unrolled states
 
     @classmethod
     def of(cls, operators: Any, hermitian: bool) -> "Readout":
@@ -50,7 +60,7 @@ class Readout(eqx.Module):
             Matrix(functional(parts[0])), None if hermitian else Matrix(functional(parts[1]))
         )
 
-    def __call__(self, state: State) -> Array:
+    def __call__(self, stepper: AbstractStepper, state: State, edge: Array) -> Array:
         real = rows.stack(self.real(state.vector)).T
         if self.imaginary is None:
             return real
@@ -64,6 +74,7 @@ class QuantumStepper(AbstractStepper):
         maps: The map of every bin, or `None` if it varies.
         strong: Whether a current is drawn by a discrete choice, which has no derivative.
         pure: `[1.0]` if the state stays pure; `[0.0]` or `None` if not.
+        unfed: Which levels the dynamics never fill, or `None` if that does not matter.
         support: The coordinates of `initial` that may be non-zero.
         watch: Whether `review` judges the step on the states visited.
     """
@@ -75,6 +86,8 @@ class QuantumStepper(AbstractStepper):
     status: Any
     strong: Any
     pure: Array | None
+    unfed: Any
+    block: int = eqx.field(static=True)
     surely_strong: bool = eqx.field(static=True)
     solver: AbstractBinSolver = eqx.field(static=True)
     structure: Structure = eqx.field(static=True)
@@ -89,6 +102,10 @@ class QuantumStepper(AbstractStepper):
     @property
     def dtype(self) -> np.dtype:
         return self.precision
+
+    @property
+    def longest_block(self) -> int:
+        return self.block
 
     @property
     def varies(self) -> bool:
@@ -107,19 +124,44 @@ class QuantumStepper(AbstractStepper):
     def state_size(self) -> int:
         return 2 * self.structure.dimension**2
 
-    def start(self, lanes: int, exposed: Any = None) -> State:
-        unrolled = self.structure.dimension <= _UNROLLED
-        if exposed is not None:
-            exposed = exposed.astype(complex_dtype(self.dtype))
-            matrices = exposed if self.basis is None else rotate(exposed, self.basis)
-            vector = to_coordinates(matrices).T
+    def start(self, lanes: int, memory: Memory | None = None) -> State:
+        dimension = self.structure.dimension
+        unrolled, depths = dimension <= _UNROLLED, None
+        vector: Rows
+        if memory is not None:
+            vector, depths = self._recall(memory)
             vector = tuple(vector) if unrolled else vector
         elif unrolled:
             filled = {i: jnp.full(lanes, self.initial[i], self.dtype) for i in self.support}
             vector = self._reachable(tuple(map(filled.get, range(len(self.initial)))))
         else:
             vector = jnp.broadcast_to(self.initial[:, None], (len(self.initial), lanes))
-        return State(vector, vector if self.watch else None)
+        visited = vector if self.watch else None
+        if self.unfed is None:
+            return State(vector, visited, None)
+        depths = jnp.zeros((dimension, lanes), self.dtype) if depths is None else depths
+        return State(vector, visited, rows.unstack(depths, vector))
+
+    @property
+    def _frame(self) -> Array:
+        basis = np.eye(self.structure.dimension) if self.basis is None else self.basis
+        return jnp.asarray(basis).astype(complex_dtype(self.dtype))
+
+    def suspend(self, state: State, edge: Array) -> Memory:
+        matrices = to_matrix(rows.stack(state.vector).T)
+        depths = jnp.zeros(matrices.shape[:2], self.dtype)
+        depths = depths if state.depths is None else rows.stack(state.depths).T
+        return Memory(matrices, jnp.broadcast_to(self._frame, matrices.shape), depths)
+
+    def _recall(self, memory: Memory) -> tuple[Array, Array]:
+        """Stacked coordinates and depths. Only a plan with another basis has to rotate them."""
+        old = memory.basis[0].astype(self._frame.dtype)
+        same, depths = (old == self._frame).all(), memory.depths.T.astype(self.dtype)
+        kept = jnp.where(same & (False if self.unfed is None else self.unfed[:, None]), depths, 0)
+        vector = to_coordinates(memory.matrix.astype(old.dtype)).T
+        vector = coordinates.conjugate_by_diagonal(vector, jnp.exp((kept - depths) / 2))
+        turned = coordinates.act(lambda x: rotate(x, dagger(old) @ self._frame), vector)
+        return jnp.where(same, vector, turned), kept
 
     def _reachable(self, vector: Rows) -> Rows:
         """Write out the coordinates that can ever be non-zero. The others cost nothing."""
@@ -142,7 +184,7 @@ class QuantumStepper(AbstractStepper):
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
         vector, scale = coordinates.rescale_exactly(state.vector)
         vector, log = (self.maps or shared).absorb(vector, outcome)
-        return State(rows.conform(vector, state.vector), state.visited), scale + log
+        return state._replace(vector=rows.conform(vector, state.vector)), scale + log
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         outcome = (self.maps or shared).draw(coordinates.rescale_exactly(state.vector)[0], noise)
@@ -157,19 +199,25 @@ class QuantumStepper(AbstractStepper):
             pure = None if self.pure is None else self.pure[0]
             vector, more = coordinates.rescale(coordinates.repair(vector, pure))
             log += more
-        return State(vector, None if state.visited is None else state.visited + vector), log
+        depths = state.depths
+        if depths is not None:
+            vector, depths = coordinates.hold_up(vector, depths, self.unfed)
+        visited = None if state.visited is None else state.visited + vector
+        return State(vector, visited, depths), log
 
-    def expose(self, state: State) -> Array:
+    def expose(self, state: State, edge: Array) -> Array:
         matrices = to_matrix(rows.stack(state.vector).T)
-        return matrices if self.basis is None else rotate(matrices, dagger(self.basis))
+        return matrices if self.basis is None else self._frame @ matrices @ dagger(self._frame)
 
     def signals(self, state: State, edge: Array) -> Array:
         timeline = self.timeline
         operators = timeline.at_edge(edge).signals[timeline.equation.channel_order]
-        return Readout.of(operators, hermitian=True)(state)
+        return Readout.of(operators, hermitian=True)(self, state, edge)
 
-    def readout(self, observables: Sequence[Any]) -> Callable[[State], Array]:
+    def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
         shape = (self.structure.dimension,) * 2
+        if not isinstance(observables, Sequence) and np.ndim(observables) != 3:
+            raise ValueError("`observables` must be a list of operators.")
         matrices = [as_matrix(each, "Each of `observables`") for each in observables]
         if any(matrix.shape != shape for matrix in matrices):
             raise ValueError(

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
@@ -9,7 +10,7 @@ import scipy.linalg
 from qhtjax.models.modulated import terms
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.solvers.coordinates import dagger
-from qhtjax.tracing import complex_dtype, full_precision, is_concrete
+from qhtjax.tracing import complex_dtype, full_precision, is_concrete, real_dtype
 
 
 def _pattern(operator: Any) -> np.ndarray | None:
@@ -36,7 +37,7 @@ def nilpotency(operator: Any) -> int:
     return 0
 
 
-def measurement_basis(equation: MasterEquation) -> np.ndarray | None:
+def measurement_basis(equation: MasterEquation) -> Any:
     """The eigenvectors of the first normal operator behind a current, unless it is diagonal.
 
     In that basis its measurement is elementwise, and small populations keep their precision.
@@ -44,25 +45,47 @@ def measurement_basis(equation: MasterEquation) -> np.ndarray | None:
     operators = equation.current_operators
     if any(map(is_diagonal, operators)):
         return None
-    for parts in map(terms, operators):
-        if len(parts) == 1 and is_concrete(parts[0].operator):
-            given = np.asarray(parts[0].operator)
+    single = [parts[0].operator for parts in map(terms, operators) if len(parts) == 1]
+    for operator in single:
+        if is_concrete(operator):
+            given = np.asarray(operator)
             matrix = given.astype(np.promote_types(given.dtype, float))
             if np.array_equal(matrix, dagger(matrix)):
                 return np.linalg.eigh(matrix)[1]
             triangle, basis = scipy.linalg.schur(matrix, output="complex")
             if is_diagonal(_without_rounding(triangle, given.dtype)):
                 return basis
-    return None
+    traced = [x.astype(complex_dtype(real_dtype(*single))) for x in single if not is_concrete(x)]
+    if not traced:
+        return None
+    bases, helps = jax.vmap(_traced_basis)(jax.lax.stop_gradient(jnp.stack(traced)))
+    return jnp.where(
+        helps.any(), bases[helps.argmax()], jnp.eye(equation.dimension, dtype=bases.dtype)
+    )
 
 
 @full_precision
-def rotate(matrix: Any, basis: np.ndarray) -> Any:
+def _traced_basis(matrix: Any) -> tuple[Any, Any]:
+    """A basis, and whether it makes `matrix` diagonal. Any fixed one leaves derivatives right."""
+    generic = matrix * (1 + 0.618j)  # separates eigenvalues that differ only in one part
+    basis = jnp.linalg.eigh(generic + dagger(generic))[1]
+    outside = ~np.eye(len(matrix), dtype=bool)
+    helps = (outside & (matrix != 0)).any() & ~(outside & (rotate(matrix, basis) != 0)).any()
+    return basis, helps
+
+
+@full_precision
+def rotate(matrix: Any, basis: Any) -> Any:
     """`matrix` in the given basis."""
-    if not is_concrete(matrix):
-        wide = complex_dtype(matrix.dtype)
-        return dagger(basis).astype(wide) @ matrix.astype(wide) @ basis.astype(wide)
-    return _without_rounding(dagger(basis) @ np.asarray(matrix) @ basis, matrix.dtype)
+    if is_concrete(matrix, basis):
+        basis = np.asarray(basis)
+        return _without_rounding(dagger(basis) @ np.asarray(matrix) @ basis, matrix.dtype)
+    wide = complex_dtype(real_dtype(matrix, *([] if is_concrete(basis) else [basis])))
+    basis = jnp.asarray(basis).astype(wide)
+    turned = dagger(basis) @ jnp.asarray(matrix).astype(wide) @ basis
+    rounding = abs(turned) <= 4 * len(basis) * float(jnp.finfo(wide).eps) * abs(turned).max()
+    rounding &= (basis != jnp.eye(len(basis), dtype=wide)).any()
+    return jnp.where(rounding, turned - jax.lax.stop_gradient(turned), turned)
 
 
 def _without_rounding(matrix: np.ndarray, given: Any) -> np.ndarray:

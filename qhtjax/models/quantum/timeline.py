@@ -1,6 +1,6 @@
 """A master equation laid over the bins of a run."""
 
-import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,15 +10,17 @@ import numpy as np
 from jax import Array
 
 from qhtjax.models.interface import Clock
-from qhtjax.models.modulated import sample
 from qhtjax.models.quantum.equation import MasterEquation, generator_status
 from qhtjax.solvers.bin_map import AbstractBinMap, Structure
+from qhtjax.solvers.coordinates import rescale, to_matrix
 from qhtjax.solvers.generator import Generator
+from qhtjax.solvers.near_identity import norm
 from qhtjax.solvers.solver import AbstractBinSolver, Bin
 from qhtjax.solvers.survey import Survey, survey
-from qhtjax.tracing import complex_dtype
 
-_GAUSS_POINTS = 0.5 + math.sqrt(0.15) * np.array([-1.0, 0.0, 1.0])
+_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(13)
+_POINTS, _WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
+_NEGLIGIBLE = 3e-3  # radians a bin, against which errors are judged where all else is smaller
 
 
 class Timeline(eqx.Module):
@@ -39,7 +41,22 @@ class Timeline(eqx.Module):
             generator = self._at(bin, fraction).per_step(self.clock.dt)
             return eqx.tree_at(lambda x: x.hamiltonian, generator, replace_fn=_hermitian_part)
 
-        return solver.build(Bin(at, any(map(callable, self.equation.coefficients))), structure)
+        return solver.build(Bin(at, self.equation.has_functions), structure)
+
+    def _hardest(self, measure: Callable[[Array], Any], size: int) -> Any:
+        """The largest of each leaf of `measure(bin)` over the bins, `size` of them at a time."""
+
+        def block(index: Array, hardest: Any) -> Any:
+            bins = jnp.minimum(
+                index * size + jnp.arange(size, dtype=jnp.int32), self.clock.bins - 1
+            )
+            return jax.tree.map(
+                lambda a, b: jnp.maximum(a, b.max(0)), hardest, jax.vmap(measure)(bins)
+            )
+
+        first = jnp.zeros((), jnp.int32)
+        start = jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, first))
+        return jax.lax.fori_loop(first, (self.clock.bins - 1) // size + 1, block, start)
 
     def survey(self, typical: Array | None = None) -> tuple[Survey, Array]:
         """The hardest that any bin is, and the `Status` of the operators over all bins."""
@@ -48,37 +65,60 @@ class Timeline(eqx.Module):
             generator = jax.lax.stop_gradient(self._at(bin, 0.5))
             return survey(generator.per_step(self.clock.dt), typical), generator_status(generator)
 
-        first = jnp.zeros((), jnp.int32)
         if not self.equation.varies:
-            return one(first)
-        size = max(1, 4096 // self.equation.dimension**2)
+            return one(jnp.zeros((), jnp.int32))
+        return self._hardest(one, max(1, 4096 // self.equation.dimension**2))
 
-        def block(index: Array, carry: Any) -> Any:
-            bins = index * size + jnp.arange(size, dtype=jnp.int32)
-            inside = jnp.minimum(bins, self.clock.bins - 1)
-            found = jax.tree.map(lambda x: x.max(0), jax.vmap(one)(inside))
-            bends = jnp.where((bins == inside)[:, None, None], jax.vmap(self._bends)(inside), 0)
-            return jax.tree.map(jnp.maximum, carry[0], found), carry[1] + bends.sum(0)
+    def typical_state(self, initial: Array, bins: Array) -> Array:
+        """The mean state of a constant equation, averaged over a time of about `bins`."""
+        flow = self._at(jnp.zeros((), jnp.int32), 0.5).per_step(self.clock.dt).flow().matrix
+        resolvent = jnp.eye(len(flow), dtype=self.dtype) - bins.astype(self.dtype) * flow
+        return to_matrix(rescale(jnp.linalg.solve(resolvent, initial)[:, None])[0][:, 0])
 
-        start = jax.tree.map(
-            jnp.zeros_like, jax.eval_shape(lambda: (one(first), self._bends(first)))
+    def variation(self, steps: Array) -> Array:
+        """The relative error of taking functions of time at the middle of each of `steps` steps.
+
+        It is judged bin by bin, against the size of the terms that vary and of the damping.
+        """
+        silenced = jax.tree.map(
+            lambda x: np.zeros(()) if callable(x) else x, self, is_leaf=callable
         )
-        blocks = (self.clock.bins - 1) // size + 1
-        (hardest, status), (bend, level) = jax.lax.fori_loop(first, blocks, block, start)
-        variation = jnp.max(jnp.where(level > 0, bend / level, 0), initial=0)
-        return eqx.tree_at(lambda x: x.variation, hardest, variation), status
 
-    def _bends(self, bin: Array) -> Array:
-        """For each function of time: how far its mid-bin value is from its mean, and its size."""
-        functions = filter(callable, self.equation.coefficients)
-        times, dtype = (
-            [self.clock.time(bin, float(x)) for x in _GAUSS_POINTS],
-            complex_dtype(self.dtype),
-        )
-        values = jnp.asarray([[sample(f, t, bin, dtype) for t in times] for f in functions], dtype)
-        before, middle, after = jax.lax.stop_gradient(values).reshape(-1, 3).T
-        bend = jnp.abs(before - 2 * middle + after) * 5 / 18
-        return jnp.stack([bend, (jnp.abs(before) + jnp.abs(middle) + jnp.abs(after)) / 3])
+        def operators(timeline: Timeline, bin: Array, fraction: Any) -> Array:
+            generator = jax.lax.stop_gradient(timeline._at(bin, fraction)).per_step(self.clock.dt)
+            flow, seen = generator.flow(clicks=False), [click.jumps for click in generator.clicks]
+            return jnp.concatenate([flow.drift[None], flow.jumps, generator.measured, *seen])
+
+        def one(bin: Array) -> Array:
+            steady = operators(silenced, bin, 0.5)
+
+            def step(index: Array, sums: Array) -> Array:
+                count = steps.astype(self.clock.dt.dtype)
+                fractions = (
+                    index.astype(count.dtype) + jnp.asarray(_POINTS.tolist(), count.dtype)
+                ) / count
+                samples = jax.vmap(lambda x: operators(self, bin, x))(fractions)
+                return sums + _step_error(samples, steady, steps.astype(self.dtype))
+
+            error, size = jax.lax.fori_loop(jnp.int32(0), steps, step, jnp.zeros(2, self.dtype))
+            return error / (jnp.minimum(size, 1) + _NEGLIGIBLE)
+
+        return self._hardest(one, max(1, 1024 // self.equation.dimension**2))
+
+
+def _step_error(samples: Array, steady: Array, steps: Array) -> Array:
+    """One step's share of a bin's error and size, from its drift and jumps at `_POINTS`."""
+    middle = samples[len(samples) // 2]
+    mean, slope = (
+        jnp.tensordot(weights.astype(samples.dtype), samples - middle[None], 1)
+        for weights in (_WEIGHTS, _WEIGHTS * (_POINTS - 0.5))
+    )
+    largest = norm(samples).max(0)
+    to_rates = largest.at[0].set(1)  # a jump operator enters squared
+    ordering = norm(slope[0] @ middle[0] - middle[0] @ slope[0]) / steps  # Magnus's second term
+    varying = norm(samples[:, 0] - steady[:1]).max()
+    error = (norm(mean) * to_rates).sum() + ordering
+    return jnp.stack([error, varying + (largest[1:] ** 2).sum()]) / steps
 
 
 def _hermitian_part(matrix: Array) -> Array:

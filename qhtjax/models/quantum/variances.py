@@ -30,9 +30,20 @@ def convert_variances(c: Any, Q: Any, R: Any) -> tuple[list[Any], list[Any], lis
         measured = [
             x * (weight / 2) for weight, x in zip(quantum.diagonal(), operators, strict=True)
         ]
-        return measured, list((total.diagonal() / quantum.diagonal()) ** 2), []
+        ratios = (total.diagonal() / quantum.diagonal()) ** 2
+        return (
+            measured,
+            list(xp.where((ratios > 1) & (ratios < 1 + INPUT_TOLERANCE), 1, ratios)),
+            [],
+        )
     valid = excess >= -INPUT_TOLERANCE * abs(total).max() ** 2
-    lost = modes * xp.sqrt(xp.maximum(excess, 0))[None]
+    if xp is np:
+        lost = modes * np.sqrt(np.maximum(excess, 0))[None]
+    else:  # eigenvectors have no derivative where eigenvalues coincide
+        full = quantum.T @ quantum
+        lost = xp.linalg.cholesky(
+            full - total.T @ total + 8 * float(xp.finfo(full.dtype).eps) * full
+        )
     efficiency = xp.where(valid.all(), 1.0, 2.0)  # a traced R below Q fails as an efficiency
     return list(map(combine, total)), [efficiency] * len(operators), list(map(combine, lost.T))
 

@@ -1,0 +1,97 @@
+"""Time one side on the log-likelihood of a linear Gaussian model, and print JSON."""
+
+import concurrent.futures
+import os
+import sys
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.linalg
+from sides import ON_GPU, report, timed
+from workloads import KALMAN_WORKLOADS, Records
+
+import qhtjax as qht
+
+DT = 0.1
+
+
+def draw(workload: Records) -> tuple[qht.GaussianModel, qht.Record, np.ndarray]:
+    """The mirror with its random force (3 states), records of it, and their float64 likelihoods."""
+    model = qht.scenarios.force_detection()[1]
+    options = {"dt": DT, "duration": workload.bins * DT, "progress": False}
+    record = qht.simulate(
+        model, key=jax.random.key(0), trajectories=workload.records, **options
+    ).record
+    with jax.enable_x64(True):
+        return model, record, np.asarray(qht.log_likelihood(model, record, progress=False))
+
+
+def time_qhtjax(workload: Records) -> dict:
+    model, record, exact = draw(workload)
+
+    def run() -> jax.Array:
+        return qht.log_likelihood(model, record, progress=False)
+
+    jax.clear_caches()
+    result = timed(run, workload.records * workload.bins)
+    error = float(np.max(abs(np.asarray(run()) - exact) / abs(exact)))
+    if not error < 1e-4:
+        raise SystemExit(f"float32 is off by {error:.1e}.")
+    return result | {"how": f"float32 within {error:.0e} of float64"}
+
+
+def time_dynamax(workload: Records) -> dict:
+    """Its sequential and its parallel filter, under `jit` and `vmap`, which shares the covariances.
+
+    It gets the usual 3-state model, which observes the state at each bin's middle. That is less work
+    than the exact model of a bin's integral, and close enough to check the result.
+    """
+    from dynamax.linear_gaussian_ssm import lgssm_filter, parallel_lgssm_filter
+    from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
+
+    model, record, exact = draw(workload)
+    rates, noise = model.dynamics, model.process_noise
+    both = scipy.linalg.expm(DT * np.block([[rates, noise], [0 * rates, -rates.T]]))
+    parts = (
+        model.initial_mean,
+        model.initial_covariance,
+        both[:3, :3],
+        both[:3, 3:] @ both[:3, :3].T,
+    )
+    parameters = make_lgssm_params(
+        *map(jnp.asarray, (*parts, model.observation * DT**0.5, np.eye(1)))
+    )
+    currents = record.increments / DT**0.5
+    white = jax.scipy.stats.norm.logpdf(currents).sum((1, 2))
+
+    results = []
+    tuning = {} if ON_GPU else {"compiler_options": {"xla_cpu_prefer_vector_width": 512}}
+    filters = {"lgssm_filter": lgssm_filter}
+    if workload.records == 1:
+        filters["parallel_lgssm_filter"] = parallel_lgssm_filter
+    for name, method in filters.items():
+
+        def one(values: jax.Array, method=method) -> jax.Array:
+            return method(parameters, values).marginal_loglik
+
+        run = jax.jit(
+            jax.vmap(one) if workload.records > 1 else lambda x: one(x[0])[None], **tuning
+        )
+        for parts in {1, 1 if ON_GPU else min(os.cpu_count(), workload.records)}:
+            batches = jnp.array_split(currents, parts)
+            with concurrent.futures.ThreadPoolExecutor(parts) as pool:
+
+                def calls(pool=pool, run=run, batches=batches) -> list:
+                    return list(pool.map(lambda x: run(x).block_until_ready(), batches))
+
+                result = timed(calls, workload.records * workload.bins)
+                found = np.concatenate(calls()) - white
+            if abs(found.sum() / exact.sum() - 1) < 0.02:
+                results.append(result | {"how": f"dynamax {name}, {parts} thread(s)"})
+    return max(results, key=lambda result: result["rate"])
+
+
+if __name__ == "__main__":
+    side, name, _ = sys.argv[1:]
+    report((time_qhtjax if side == "qhtjax" else time_dynamax)(KALMAN_WORKLOADS[name]))
