@@ -89,6 +89,8 @@ def _compare(pair: Pair) -> tuple[Array, Array]:
         middle = jax.lax.map(lambda duration: pair.moment(half, duration), durations)
     middle = jax.lax.stop_gradient(middle)
     same = (abs(middle.value) <= middle.error).all()
+    if pair.eps > 1e-10:  # float32 hides differences of a part in a thousand
+        same = same & pair.has_equal_numbers()
     return same, pair.status(Moment(middle.value[0], middle.error[0]))
 
 

@@ -89,6 +89,12 @@ class Pair(eqx.Module):
         times, integrals = _double(*start, duration - lead, slowest)
         return lead + times, jax.vmap(_combine, (None, 0))(s, integrals)
 
+    def has_equal_numbers(self) -> Array:
+        """Whether the models have the same start, and the same matrices halfway through."""
+        middle = self.duration / 2, self.duration.dtype, linear.count_bins(*self.processes) // 2
+        fields = ((*each.system.at(*middle), each.mean, each.covariance) for each in self.processes)
+        return jnp.array([jnp.array_equal(*both) for both in zip(*fields, strict=True)]).all()
+
     def fastest_rate(self) -> Array:
         half = jnp.full((), 0.5, self.duration.dtype)
         return jnp.maximum(
@@ -172,7 +178,7 @@ def gaussian_pair(
         dtype = precision.working
         first, second = (linear.in_natural_units(each, duration, dtype)[0] for each in processes)
         status = worst(*(linear.process_status(each, duration, dtype) for each in (first, second)))
-        time = np.asarray(duration, dtype)
+        time: Any = np.asarray(duration, dtype)
         yield Pair((first, second), time, precision.traced), status, precision
 
 

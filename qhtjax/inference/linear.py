@@ -139,7 +139,7 @@ def integrate(
     dtype = duration.dtype
     edges = jnp.asarray(np.arange(1, bins) / bins, dtype)
 
-    def field(fraction: Array, state: Any, args: None) -> Any:
+    def field(fraction: Any, state: Any, args: Any) -> Any:
         bin = jnp.searchsorted(edges, fraction, side="right") if bins > 1 else jnp.int32(0)
         return jax.tree.map(lambda x: duration * x, change(fraction * duration, bin, state))
 

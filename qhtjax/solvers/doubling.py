@@ -93,7 +93,7 @@ def short_flow(equation: Riccati, time: Array) -> Flow:
     n, dtype = len(equation.drift), equation.drift.dtype
     step = equation.hamiltonian * time.astype(dtype)
 
-    def horner(rest: Array, order: Array) -> tuple[Array, None]:
+    def horner(rest: Array, order: Any) -> tuple[Array, None]:
         return (step + step @ rest) / order, None
 
     rest = jax.lax.scan(horner, jnp.zeros_like(step), np.arange(16, 0, -1).astype(dtype))[0]

@@ -94,5 +94,5 @@ def test_errors_of_gaussian_models_come_with_exact_values_and_bounds(run, tmp_pa
     status, out, _ = run(*line, "--plot", "errors.png")
     assert status == 0 and "0.1879278  0.8119" in out and "long-time rate 0.0239889" in out
     assert (tmp_path / "errors.png").exists()
-    status, out, error = run(*line, "--force-noise", 1e-7, "--json")
+    status, out, error = run(*line, "--force-noise", 1e-5, "--json")
     assert status == 0 and json.loads(out)["exact"] is None and "no exact values" in error

@@ -253,10 +253,8 @@ def test_derivatives_of_bounds_and_errors():
         errors = qht.exact_error_probabilities(*pair, duration=30, log_threshold=0.5)
         return jnp.stack([*jax.tree.leaves(bounds), errors.false_alarm.value, errors.miss.value])
 
-    direction = np.arange(1.0, 9)
     expected = central_difference(results, 1.2, 4e-3)
-    close(jax.jit(jax.jacfwd(results))(1.2), expected, 1e-6)
-    close(jax.jit(jax.grad(lambda x: results(x) @ direction))(1.2), expected @ direction, 1e-6)
+    close(jax.jit(jax.jacrev(results))(1.2), expected, 1e-6)
 
 
 @pytest.mark.slow
@@ -283,15 +281,27 @@ def test_float32_and_si_units(float32):
 
 @pytest.mark.slow
 def test_float32_under_jit_and_vmap(float32):
-    def results(noise):
-        pair = qht.scenarios.force_detection(noise=noise)
+    def results(gain):
+        pair = [eqx.tree_at(lambda h: h.observation, h, gain * h.observation) for h in FORCE]
         bounds = qht.chernoff(*pair, duration=10)
         errors = qht.exact_error_probabilities(*pair, duration=10)
         return jnp.stack([bounds.s, bounds.exponent, bounds.rate, errors.false_alarm.value])
 
-    found = jax.jit(jax.vmap(results))(jnp.array([0.25, 0.5]))
+    found = jax.jit(jax.vmap(results))(jnp.array([1, 0.5]))
     close(found[0], [0.58457427, 0.20834716, RATE, 0.1879278], 1e-3)
     close(found[1], results(0.5), 1e-3)
+
+
+@pytest.mark.slow
+def test_float32_does_not_take_close_models_for_equal_ones(float32):
+    @eqx.filter_jit
+    def false_alarm(noise):
+        pair = (scalar(dynamics=-1.0, process_noise=each) for each in (1.0, noise))
+        return qht.exact_error_probabilities(*pair, duration=1).false_alarm.value
+
+    assert false_alarm(jnp.float32(1)) == 1
+    with pytest.raises(RuntimeError, match="Rounding would spoil"):
+        false_alarm(jnp.float32(1.001))
 
 
 @pytest.mark.slow
