@@ -44,7 +44,7 @@ def time_qhtjax(workload: Records) -> dict:
 def time_dynamax(workload: Records) -> dict:
     """Its sequential and its parallel filter, under `jit` and `vmap`, which shares the covariances.
 
-    It gets the usual 3-state model, which observes the state at each bin's middle. That is less work
+    It gets the usual 3-state model, which samples the state once a bin. That is less work
     than the exact model of a bin's integral, and close enough to check the result.
     """
     from dynamax.linear_gaussian_ssm import lgssm_filter, parallel_lgssm_filter
@@ -68,7 +68,7 @@ def time_dynamax(workload: Records) -> dict:
     results = []
     tuning = {} if ON_GPU else {"compiler_options": {"xla_cpu_prefer_vector_width": 512}}
     filters = {"lgssm_filter": lgssm_filter}
-    if workload.records == 1:
+    if workload.records == 1 and ON_GPU:  # on a CPU it does not finish in minutes
         filters["parallel_lgssm_filter"] = parallel_lgssm_filter
     for name, method in filters.items():
 

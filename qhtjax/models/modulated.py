@@ -90,10 +90,18 @@ class Pinned(eqx.Module):
         return self.function(time)
 
 
+class AbstractComposite(eqx.Module):
+    """A function of time that is made of `values`, some of which are functions of time."""
+
+    values: eqx.AbstractVar[tuple[Any, ...]]
+
+
 def pin_functions(tree: Any) -> Any:
     """`tree` with each plain function of time `Pinned` as it is now."""
 
     def pin(node: Any) -> Any:
+        if isinstance(node, AbstractComposite):
+            return eqx.tree_at(lambda each: each.values, node, replace_fn=pin_functions)
         if not callable(node) or not jax.tree_util.all_leaves([node]):
             return node
         traced = jax.make_jaxpr(lambda time: node(time))(0.0)

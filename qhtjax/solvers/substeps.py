@@ -2,7 +2,7 @@
 
 Spreading a current evenly over the sub-steps would not converge, because the record does not say
 how it varied within the bin. That path is a Brownian bridge. It is summed over here on a lattice
-spaced by about one sub-step's noise, where the trapezoid rule is accurate to 1e-5, together with
+spaced by about one sub-step's noise, where the trapezoid rule is accurate to 1e-6, together with
 the counts so far. Every weight is positive, so states stay positive.
 """
 

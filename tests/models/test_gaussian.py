@@ -90,7 +90,7 @@ def test_simulated_records_have_the_exact_law():
         model, key=KEY, dt=0.7, duration=1.4, trajectories=40_000, observables=observables
     )
     mean, covariance = joint_law(model, 0.7, 2)
-    surprises = np.reshape(result.record.increments, (-1, 4)) - mean[3:]
+    surprises = np.asarray(result.record.increments).reshape(-1, 4) - mean[3:]
     assert_mean(surprises, 0)
     assert_mean(surprises[:, :, None] * surprises[:, None], covariance[3:, 3:])
     assert_mean(
@@ -223,6 +223,23 @@ def test_a_fock_space_model_and_its_gaussian_twin_agree():
     assert abs(expected).max() > 0.1
     assert_allclose(qht.log_likelihood_ratio(fock0, fock1, record), expected, atol=1e-3)
     assert_allclose(qht.log_likelihood_ratio(gaussian1, fock1, record), 0, atol=1e-3)
+
+
+@pytest.mark.slow
+def test_quantum_terms_that_depend_on_time():
+    def build(force):
+        detectors = [qht.Homodyne(LOWERING, efficiency=0.5)]
+        return qht.GaussianModel.from_quantum(
+            hamiltonian=np.eye(2), detectors=detectors, force=force
+        )
+
+    def function(size):
+        return qht.log_likelihood(build(lambda t: size * jnp.array([1.0, 0])), record)
+
+    record = qht.Record(dt=0.3, increments=[0.2, 0.9, -0.3])
+    low, middle, high = (qht.log_likelihood(build([size, 0]), record) for size in (1, 2, 3))
+    assert function(2.0) == approx(middle, abs=1e-10)
+    assert jax.grad(function)(2.0) == approx((high - low) / 2, abs=1e-10)  # it is quadratic
 
 
 def test_monte_carlo_against_another_kind_of_model():

@@ -1,4 +1,4 @@
-"""A levitated nanoparticle, measured by the Ulbricht group (github.com/AshleySetter/optoanalysis)."""
+"""A levitated nanoparticle, from the Ulbricht group (github.com/AshleySetter/optoanalysis)."""
 
 import itertools
 
@@ -21,7 +21,7 @@ pytestmark = [
 
 
 def particle(parameters):
-    """Each mode has a frequency in kHz, and the logs of a linewidth in kHz and of a spread in mV."""
+    """For each mode: a frequency in kHz, the log of a linewidth in kHz, and of a spread in mV."""
     frequencies, widths, spreads = np.reshape(parameters, (3, -1))
     omegas, dampings = 2e3 * np.pi * frequencies, 2e3 * np.pi * np.exp(widths)
     variances = (1e-3 * np.exp(spreads)) ** 2
@@ -42,19 +42,18 @@ def test_three_modes_beat_two_and_peak_at_the_published_frequencies():
     record = qht.Record(dt=DT, increments=(volts - volts.mean()) * DT).whiten(NOISE)
 
     def fit(kilohertz):
-        start = np.concatenate([kilohertz, np.zeros(len(kilohertz)), np.full(len(kilohertz), 3.0)])
+        start = np.concatenate([kilohertz, np.zeros(len(kilohertz)), np.full(len(kilohertz), 2.5)])
         result = scipy.optimize.minimize(
             lambda x: -float(qht.log_likelihood(particle(x), record)),
             start,
             method="L-BFGS-B",
             bounds=[(1, 1000)] * len(kilohertz) + [(-3, 6)] * (2 * len(kilohertz)),
-            options={"eps": 1e-5, "ftol": 1e-9},
+            options={"eps": 1e-5, "ftol": 1e-6},
         )
         return -result.fun, result.x
 
     guesses = 62.5, 149.0, 167.0
     best, parameters = fit(guesses)
     rivals = [fit(pair) for pair in itertools.combinations(guesses, 2)]
-    print(best, parameters, [(best - a, b) for a, b in rivals])
     np.testing.assert_allclose(1e3 * parameters[:3], PUBLISHED, atol=150)
     assert best > max(likelihood for likelihood, _ in rivals) + 100
