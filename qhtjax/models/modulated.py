@@ -93,8 +93,6 @@ class Pinned(eqx.Module):
 class AbstractComposite(eqx.Module):
     """A function of time that is made of `values`, some of which are functions of time."""
 
-    values: eqx.AbstractVar[tuple[Any, ...]]
-
 
 def pin_functions(tree: Any) -> Any:
     """`tree` with each plain function of time `Pinned` as it is now."""

@@ -1,6 +1,7 @@
 """Preparing a Gaussian model for a run: its covariances and gains, once for the whole batch."""
 
 import contextlib
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -22,14 +23,14 @@ from qhtjax.solvers.stock import LARGEST_STEP, Stock
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import compiled, is_concrete, now
 
-_FIRST_TABLE = 256  # bins, after which a constant model's covariance may have settled
+_WINDOW = 512  # bins between checks of whether a constant model's covariance has settled
 _MOST_NUMBERS = 2**30  # in the tables
 _SUBSTEPS, _TRACED_SUBSTEPS, _WANTED_ERROR = (4, 16, 64, 256), 8, 1e-4
 
 
 class Tables(NamedTuple):
-    covariances: Array  # at each bin edge
-    rows: Array  # each bin's `Gain`, then its `Motion` if that varies
+    covariances: Any  # at each bin edge
+    rows: Any  # each bin's `Gain`, then its `Motion` if that varies
     motion: Motion | None
     stiffness: Array  # the largest norm of dt·A
     error: Array  # of the sub-steps, relative
@@ -64,7 +65,9 @@ def plan(
     common = World(scaled, clock, scales.astype(dtype))
     if stock:
         initial = GaussianState(mean, covariance.astype(dtype))
-        return StockStepper(common, initial, status, Stock(solver=solver).solver)
+        return StockStepper(
+            world=common, initial=initial, status=status, solver=Stock(solver=solver).solver
+        )
     matrices: Any = tables.motion and tables.motion.as_matrices()
     if matrices and is_concrete(matrices):
         shifts = (shift if np.any(shift) else None for shift in matrices[2:])
@@ -85,12 +88,15 @@ def _tables(
     double = concrete and not system.has_functions
     working = np.dtype(np.float64 if double else dtype)
 
-    def tabulate(size: int, steps: int = 1) -> Tables:
+    def check_size(size: int) -> None:
         if size * (2 + system.varies) * (n + k) ** 2 > _MOST_NUMBERS:
             raise ValueError(
-                f"This model's covariance changes throughout, and {size:,} bins would not fit "
-                "in memory. Use a larger `dt`, on which the filter is still exact, or a stream."
+                f"This model's covariance keeps changing, and {bins:,} bins of it would not fit in "
+                "memory. Use a larger `dt`, on which the filter is still exact, or a stream."
             )
+
+    def tabulate(size: int, steps: int = 1, covariance: Any = covariance) -> Tables:
+        check_size(size)
         with now(concrete), jax.enable_x64(True) if double else contextlib.nullcontext():
             tables = compiled(_tabulate)(system, covariance, timing, size, steps, working)
         return jax.device_get(tables) if concrete else tables
@@ -103,17 +109,35 @@ def _tables(
     elif system.varies or not concrete:
         tables = tabulate(bins)
     else:
-        tables = tabulate(_FIRST_TABLE)
-        while len(tables.rows) < bins and not _has_settled(tables.covariances):
-            tables = tabulate(min(8 * len(tables.rows), 1 << (bins - 1).bit_length()))
+        windows = [tabulate(_WINDOW)]
+        while len(windows) * _WINDOW < bins and not _has_settled(windows):
+            check_size(len(windows) * _WINDOW)
+            windows.append(tabulate(_WINDOW, covariance=windows[-1].covariances[-1]))
+        tables = _join(windows)
     return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tables)
 
 
-def _has_settled(covariances: Any) -> bool:
-    last = covariances[-1]
+def _has_settled(windows: list[Tables]) -> bool:
+    """Whether the covariance has stood still for the last quarter of the time so far."""
+    last = windows[-1].covariances[-1]
     roots = np.sqrt(abs(last.diagonal()))
-    earlier = covariances[[len(covariances) // 2, -2]]
+    window, bin = divmod(3 * len(windows) * _WINDOW // 4, _WINDOW)
+    earlier = np.stack([windows[window].covariances[bin], windows[-1].covariances[-2]])
     return not (abs(earlier - last) > 1e-12 * np.outer(roots, roots)).any()
+
+
+def _join(windows: list[Tables]) -> Tables:
+    """One table, padded to one of a few lengths so that the loop seldom compiles again."""
+    padding = (4 ** math.ceil(math.log(len(windows), 4)) - len(windows)) * _WINDOW
+    if len(windows) > 256:
+        padding = 0
+    covariances = [windows[0].covariances[:1], *(each.covariances[1:] for each in windows)]
+    return windows[0]._replace(
+        covariances=np.pad(np.concatenate(covariances), ((0, padding), (0, 0), (0, 0)), "edge"),
+        rows=np.pad(
+            np.concatenate([each.rows for each in windows]), ((0, padding), (0, 0)), "edge"
+        ),
+    )
 
 
 def _tabulate(

@@ -173,7 +173,7 @@ def natural_scales(system: LinearSystem, mean: Any, covariance: Any, time: float
     """A power of two near the size of each variable after about `time`, from constant fields."""
     constant = [0 * covariance if callable(x) else x for x in system[:2]]
     xp = array_module(constant, mean, covariance)
-    values = *constant, mean, covariance
+    values: Any = *constant, mean, covariance
     values = jax.lax.stop_gradient(values) if xp is jnp else [np.asarray(x, float) for x in values]
     rates, noise = (abs(x).reshape(-1, *covariance.shape).max(0) for x in values[:2])
     sizes = xp.sqrt(abs(xp.diagonal(values[3])) + xp.diagonal(noise) * time)
