@@ -12,7 +12,6 @@ from jax import Array
 
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.gaussian.system import (
-    Combined,
     LinearSystem,
     natural_scales,
     start_status,
@@ -41,13 +40,7 @@ def process_of(model: Any, caller: str) -> Process:
             f"`{caller}` needs a `qht.GaussianModel`, not {type(model).__name__}. For other "
             "models, use `qht.filter` and `qht.error_probabilities`."
         )
-    return Process(LinearSystem(*map(_pin, model.system)), *model.initial_state())
-
-
-def _pin(field: Any) -> Any:
-    if isinstance(field, Combined):
-        return Combined(field.function, tuple(map(_pin, field.values)), field.ranks)
-    return pin_functions(field)
+    return Process(pin_functions(model.system), *model.initial_state())
 
 
 def in_natural_units(process: Process, time: Any, dtype: Any) -> tuple[Process, Any]:

@@ -254,6 +254,15 @@ def test_monte_carlo_against_another_kind_of_model():
         assert abs(estimate.value - scipy.stats.norm.sf(1)) < 4 * estimate.standard_error
 
 
+@pytest.mark.parametrize("name", ["omega", "efficiency", "force_decay"])
+def test_any_parameter_may_be_traced_in_float32(name, float32):
+    def ratio(value):
+        models = qht.scenarios.force_detection(**{name: value})
+        return qht.log_likelihood_ratio(*models, qht.Record(dt=0.5, increments=[0.1, 0.7]))
+
+    assert jax.eval_shape(jax.grad(ratio), 0.5).dtype == np.float32
+
+
 def test_attached_processes():
     model = oscillator().attach(dynamics=-2.0, process_noise=8.0, force=[[0], [3]], signal=0.5)
     assert_allclose(model.dynamics[:, 2], [0, 3, -2])

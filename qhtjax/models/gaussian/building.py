@@ -4,6 +4,7 @@ import functools
 from collections.abc import Sequence
 from typing import Any
 
+import jax
 import numpy as np
 
 from qhtjax.models.detectors import AbstractCurrentDetector, efficiency_status
@@ -20,6 +21,11 @@ from qhtjax.models.gaussian.system import (
 from qhtjax.models.modulated import as_array
 from qhtjax.status import Status, enforce, flag
 from qhtjax.tracing import array_module, complex_dtype, full_precision
+
+
+def _cast(value: Any, dtype: Any, xp: Any) -> Any:
+    """`value` with the precision of `dtype` or, if it is to be traced, the most that JAX allows."""
+    return xp.asarray(value).astype(dtype if xp is np else jax.dtypes.canonicalize_dtype(dtype))
 
 
 def _symplectic(size: int, dtype: Any) -> np.ndarray:
@@ -51,7 +57,7 @@ def from_quantum(
     if any(getattr(jump, "shape", None) != (size,) for jump in jumps):
         raise ValueError(f"Each jump operator must be the {size} coefficients l of L = l·x.")
     xp = array_module(jumps)
-    stacked = xp.stack([xp.asarray(jump).astype(complex_dtype(dtype)) for jump in jumps]), 2
+    stacked = xp.stack([_cast(jump, complex_dtype(dtype), xp) for jump in jumps]), 2
     settings = [(setting, 0) for each in detectors for setting in each.settings]
     currents = functools.partial(_currents, tuple(type(each) for each in detectors))
     measured = combine(currents, stacked, *settings), 2
@@ -163,7 +169,7 @@ def attach(
 
 def _beside(*parts: Any) -> Any:
     xp, dtype = array_module(parts), np.result_type(*(part.dtype for part in parts))
-    return xp.concatenate([xp.asarray(part).astype(dtype) for part in parts], -1)
+    return xp.concatenate([_cast(part, dtype, xp) for part in parts], -1)
 
 
 def _triangle(first: Any, corner: Any, second: Any) -> Any:
@@ -178,6 +184,7 @@ def _stationary(dynamics: Any, noise: Any) -> Any:
     xp = array_module(dynamics, noise)
     if xp is np and not np.linalg.eigvals(np.nan_to_num(dynamics)).real.max() < 0:
         raise ValueError("This process has no stationary state: give an `initial_covariance`.")
+    dynamics = xp.asarray(dynamics)
     one = xp.eye(len(dynamics), dtype=dynamics.dtype)
     lyapunov = xp.kron(dynamics, one) + xp.kron(one, dynamics)
     covariance = -xp.linalg.solve(lyapunov, xp.ravel(noise).astype(one.dtype)).reshape(one.shape)

@@ -14,7 +14,13 @@ from qhtjax.models.gaussian.binning import Transition, transition, varying_trans
 from qhtjax.models.gaussian.gains import Motion, to_row, update
 from qhtjax.models.gaussian.kalman_bucy import GaussianState
 from qhtjax.models.gaussian.stepper import KalmanStepper, StockStepper, World
-from qhtjax.models.gaussian.system import LinearSystem, natural_scales, start_status, system_status
+from qhtjax.models.gaussian.system import (
+    LinearSystem,
+    combine,
+    natural_scales,
+    start_status,
+    system_status,
+)
 from qhtjax.models.interface import AbstractStepper, Clock
 from qhtjax.models.modulated import pin_functions
 from qhtjax.solvers.near_identity import LARGEST_NORM, norm
@@ -47,9 +53,8 @@ def plan(
     system = pin_functions(system)
     scales = natural_scales(system, *start, float(clock.dt))
     scaled = system.in_units(scales)
-    mean = (start.mean / scales.astype(start.mean.dtype)).astype(dtype)
-    units = scales.astype(start.covariance.dtype)
-    covariance = start.covariance / units[:, None] / units[None, :]
+    mean = combine(_divided, (start.mean, 1), (scales, 1)).astype(dtype)
+    covariance = combine(_divided, (start.covariance, 2), (scales[:, None] * scales[None, :], 2))
 
     tables = _tables(scaled, covariance, clock, getattr(solver, "substeps", None), dtype)
     stock = solver is not None and not isinstance(solver, AbstractBinSolver)
@@ -76,6 +81,10 @@ def plan(
     return KalmanStepper(
         common, mean, tables.covariances, tables.rows, matrices, status, sizes, np.dtype(dtype)
     )
+
+
+def _divided(value: Any, units: Any) -> Any:
+    return value.astype(units.dtype) / units
 
 
 def _tables(

@@ -11,7 +11,7 @@ import numpy as np
 
 from qhtjax.models.modulated import AbstractComposite, AbstractOperatorSum, as_array, terms
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module, is_concrete
+from qhtjax.tracing import array_module
 
 TOLERANCE = 1e-5  # relative; lets through what was rounded to float32
 
@@ -104,7 +104,7 @@ def combine(function: Callable, *fields: tuple[Any, int]) -> Any:
             raise ValueError("These terms cannot mix arrays over bins with functions of time.")
         return Combined(function, values, ranks)
     if not any(binned):
-        return function(*(np.asarray(x) for x in values) if is_concrete(values) else values)
+        return function(*map(array_module(values).asarray, values))
     if len({len(value) for value, over in zip(values, binned, strict=True) if over}) > 1:
         raise ValueError("Arrays over bins must all have one value for each bin.")
     return jax.vmap(function, [0 if over else None for over in binned])(*values)
