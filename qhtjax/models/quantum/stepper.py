@@ -201,7 +201,9 @@ class QuantumStepper(AbstractStepper):
             log += more
         depths = state.depths
         if depths is not None:
-            vector, depths = coordinates.hold_up(vector, depths, self.unfed)
+            vector, depths, shift = coordinates.hold_up(vector, depths, self.unfed)
+            vector, more = coordinates.rescale(vector)
+            log += shift + more
         visited = None if state.visited is None else state.visited + vector
         return State(vector, visited, depths), log
 
