@@ -7,12 +7,21 @@ from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import Array
 from jax.typing import ArrayLike
 
 from qhtjax.status import Status, enforce, flag, python_integer, python_number, worst
-from qhtjax.tracing import array_module, as_inexact, as_numbers, full_precision, is_concrete
+from qhtjax.tracing import (
+    array_module,
+    as_inexact,
+    as_numbers,
+    compiled,
+    full_precision,
+    is_concrete,
+    now,
+)
 
 LARGEST_OUTLIER = 1e6  # in standard deviations of one bin's noise
 
@@ -87,14 +96,11 @@ class Record(eqx.Module):
 
     def status(self) -> Any:
         """`BAD_RECORD` for each member of the batch that holds a value no detector gives."""
-        xp = array_module(self)
-        valid = []
-        if self.increments is not None:
-            valid.append(abs(xp.asarray(self.increments)) <= LARGEST_OUTLIER * math.sqrt(self.dt))
-        if self.counts is not None:
-            counts = xp.asarray(self.counts)
-            valid.append((counts >= 0) & (counts == xp.round(counts)) & xp.isfinite(counts))
-        return worst(*(flag(Status.BAD_RECORD, ~part.all((-2, -1))) for part in valid))
+        parts = self.increments, self.counts, np.array(LARGEST_OUTLIER * math.sqrt(self.dt))
+        if not is_concrete(self) or not isinstance(jax.tree.leaves(self)[0], Array):
+            return _status(array_module(self), *parts)
+        with now(True):  # where the arrays are, and with no copy of a large record
+            return np.asarray(compiled(_status)(jnp, *parts))
 
     def __getitem__(self, index: Any) -> "Record":
         """Select from the batch."""
@@ -134,6 +140,17 @@ class Record(eqx.Module):
         increments, counts = jax.tree.map(change, (self.increments, self.counts))
         dt, start = self.dt * factor, self.start + shift
         return Record(dt=dt, increments=increments, counts=counts, start=start)
+
+
+def _status(xp: Any, increments: Any, counts: Any, limit: Any) -> Any:
+    valid = []
+    if increments is not None:
+        increments = xp.asarray(increments)
+        valid.append(abs(increments) <= xp.asarray(limit).astype(increments.dtype))
+    if counts is not None:
+        counts = xp.asarray(counts)
+        valid.append((counts >= 0) & (counts == xp.round(counts)) & xp.isfinite(counts))
+    return worst(*(flag(Status.BAD_RECORD, ~part.all((-2, -1))) for part in valid))
 
 
 def whitening(covariance: Any, channels: int, name: str) -> Any:

@@ -1,3 +1,4 @@
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -26,6 +27,11 @@ import qhtjax as qht
 def test_bad_records_are_refused(arguments, message):
     with pytest.raises(ValueError, match=message):
         qht.Record(**{"dt": 0.1} | arguments)
+
+
+def test_one_nan_in_a_long_jax_record_is_found():
+    with pytest.raises(ValueError, match="NaN"):
+        qht.Record(dt=0.1, increments=jnp.zeros(200_000).at[70_000].set(np.nan))
 
 
 def test_selecting_and_merging():
