@@ -1,7 +1,8 @@
 import re
+import subprocess
+import sys
 from pathlib import Path
 
-import jax
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -16,11 +17,11 @@ LAYERS += ["decision", "scenarios", "plot", "cli"]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_examples_run_with_default_settings(page, float32, capsys):
-    blocks = re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL)
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec("\n".join(blocks), {})
-    assert ("nan" in capsys.readouterr().out) == (page.name == "jax.md")  # its bad member
+def test_examples_run_with_default_settings(page):
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True)
+    assert result.returncode == 0 and b"Warning" not in result.stderr, result.stderr.decode()
+    assert (b"nan" in result.stdout) == (page.name == "jax.md")  # its bad member
 
 
 def test_imports_point_only_upwards():
