@@ -117,6 +117,6 @@ def _user_code(path: Path | None) -> Iterator[None]:
     except Exception as error:
         if path is None:
             raise
-        frames = traceback.extract_tb(error.__traceback__)
-        lines = [f", line {frame.lineno}" for frame in frames if Path(frame.filename) == path]
+        frames = traceback.walk_tb(error.__traceback__)
+        lines = [f", line {n}" for frame, n in frames if Path(frame.f_code.co_filename) == path]
         raise ValueError(f"{path}{''.join(lines[-1:])}: {type(error).__name__}: {error}") from error
