@@ -42,8 +42,8 @@ def as_one_routine(run: Callable[..., T], steppers: Steppers, *args: Any, tuned:
     small ones, and are three to four times slower without this mark.
     `run` must close over no array, and hold no product of matrices and no sum over an axis.
     """
-    elementwise = all(stepper.elementwise() is not None for stepper in steppers)
-    if not (tuned and elementwise and jax.__version_info__ < (0, 12)):
+    shallow = all(stepper.shallow for stepper in steppers)
+    if not (tuned and shallow and jax.__version_info__ < (0, 12)):
         return run(steppers, *args)
     arrays, rest = eqx.partition((steppers, *args), eqx.is_array)
 

@@ -179,6 +179,11 @@ class AbstractStepper(eqx.Module):
         """For the GPU kernel: the table in which `prepare` looks bins up, whose last row lasts."""
         return None
 
+    @property
+    def shallow(self) -> bool:
+        """Whether a step is elementwise, and short enough to compile as one CPU routine."""
+        return self.elementwise() is not None
+
     def elementwise(self) -> Self | None:
         """A copy for the GPU kernel, whose steps are elementwise and leaves all real; or `None`."""
         return None

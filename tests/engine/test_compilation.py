@@ -74,6 +74,15 @@ def test_a_loop_that_leaves_inputs_unused_compiles(bins):
     assert (errors.false_alarm.value, errors.miss.value) == (0, 1)
 
 
+def test_a_qutrit_compiles():
+    a = qht.operators.destroy(3)
+    detectors = [qht.Homodyne(a, efficiency=0.5)]
+    model = qht.QuantumModel(hamiltonian=a + a.T, initial=np.eye(3) / 3, detectors=detectors)
+    options = {"key": KEY, "dt": 0.01, "duration": 0.64, "trajectories": 7, "save_every": 64}
+    errors = qht.error_probabilities(model, model, log_threshold=1e-3, **options)
+    assert (errors.false_alarm.value, errors.miss.value) == (0, 1)
+
+
 def test_monte_carlo_memory_is_flat_in_bins_and_trajectories(float32):
     def memory(duration, trajectories):
         def run(key):

@@ -242,6 +242,13 @@ class QuantumStepper(AbstractStepper):
         survey = self.timeline.survey(typical)[0]
         return worst(status, self.solver.status(survey, self.structure))
 
+    @property
+    def shallow(self) -> bool:
+        """The routine's compile time and memory explode on a qutrit's longer chains of products."""
+        small = self.structure.dimension <= 2 and self.structure.currents <= 2
+        one_detector = len(self.structure.channels_by_detector) <= 1
+        return small and one_detector and self.elementwise() is not None
+
     def elementwise(self) -> "QuantumStepper | None":
         if self.structure.dimension > _UNROLLED or self.maps is None or not self.maps.elementwise:
             return None
