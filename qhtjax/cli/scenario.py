@@ -15,7 +15,7 @@ from typing import Any
 import jax
 
 from qhtjax import scenarios
-from qhtjax.models.interface import AbstractModel, check_models
+from qhtjax.models.interface import AbstractModel, check_testable
 
 
 @dataclasses.dataclass(frozen=True)
@@ -66,8 +66,7 @@ class Scenario:
             pair = self.build(**values)
         if not isinstance(pair, tuple | list) or len(pair) != 2:
             raise ValueError("`hypotheses` must return the two models `(h0, h1)`.")
-        if not any(check_models(*pair)):
-            raise ValueError("The hypotheses have no detectors, so there is no record to test.")
+        check_testable(*pair)
         return pair[0], pair[1]
 
 

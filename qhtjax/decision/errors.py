@@ -15,7 +15,7 @@ from qhtjax.engine.monte_carlo import Tally, Test, count_errors
 from qhtjax.engine.noise import check_key
 from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
-from qhtjax.models.interface import AbstractModel, Clock, check_models
+from qhtjax.models.interface import AbstractModel, Clock, check_testable
 from qhtjax.status import Status, conclude, enforce, flag, python_integer, python_number, worst
 from qhtjax.tracing import array_module, as_inexact, is_concrete, run_once
 
@@ -101,8 +101,7 @@ def error_probabilities(
     >>> bool(errors.bayes_error.low < errors.bayes_error.value < errors.bayes_error.high < 0.5)
     True
     """
-    if not any(check_models(h0, h1)):
-        raise ValueError("The hypotheses have no detectors, so there is no record to test.")
+    check_testable(h0, h1)
     check_key(key)
     if sampler != "direct":
         raise ValueError(f'`sampler` must be "direct", not {sampler!r}.')

@@ -21,7 +21,7 @@ from jax.scipy.linalg import block_diag
 from qhtjax.inference import linear
 from qhtjax.inference.linear import Precision, Process
 from qhtjax.models.gaussian.system import LinearSystem
-from qhtjax.models.interface import check_models
+from qhtjax.models.interface import check_testable
 from qhtjax.solvers import doubling
 from qhtjax.solvers.doubling import MOST_DOUBLINGS, Flow, Riccati, fastest_rate, plus_one
 from qhtjax.status import Status, flag, python_number, worst
@@ -170,8 +170,7 @@ def gaussian_pair(
 ) -> Iterator[tuple[Pair, Any, Precision]]:
     """Check two hypotheses, and give their `Pair`, their `Status` and the precision to work in."""
     processes = [linear.process_of(model, caller) for model in (h0, h1)]
-    if not any(check_models(h0, h1)):
-        raise ValueError("The hypotheses have no detectors, so there is no record to test.")
+    check_testable(h0, h1)
     duration = python_number(duration, "duration")
     linear.count_bins(*processes)
     with linear.best_precision([h0, h1], processes, inputs) as precision:

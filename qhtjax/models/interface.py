@@ -246,5 +246,11 @@ def check_models(*models: Any) -> tuple[int, int]:
     return models[0].channels
 
 
+def check_testable(*models: Any) -> None:
+    """`check_models`, for hypotheses that must also give a record."""
+    if not any(check_models(*models)):
+        raise ValueError("The hypotheses have no detectors, so there is no record to test.")
+
+
 def describe(channels: tuple[int, int]) -> str:
     return f"{channels[0]} current(s) and {channels[1]} counter(s)"
