@@ -20,29 +20,39 @@ class Status(enum.IntEnum):
     """The `.status` of a result. Where several apply, the highest, the root cause, is given."""
 
     OK = 0
-    IMPOSSIBLE_RECORD = 1
-    STRONG_DERIVATIVE = 2
-    NOT_CONVERGED = 3
-    TOO_MANY_STEPS = 4
-    NO_STEADY_STATE = 5
-    BREAKDOWN = 6
-    DIVERGED = 7
-    TOO_LATE = 8
-    TOO_COARSE = 9
-    TOO_STIFF = 10
-    TOO_MANY_COUNTS = 11
-    BAD_RECORD = 12
-    OUT_OF_COEFFICIENTS = 13
-    BAD_TIME = 14
-    BAD_PROBABILITY = 15
-    BAD_DARK_RATE = 16
-    BAD_EFFICIENCY = 17
-    NOT_A_STATE = 18
-    BAD_COVARIANCE = 19
-    UNPHYSICAL = 20
-    BAD_NOISE = 21
-    NOT_HERMITIAN = 22
-    NOT_FINITE = 23
+    IMPOSSIBLE_RECORD = enum.auto()
+    STRONG_DERIVATIVE = enum.auto()
+    NOT_CONVERGED = enum.auto()
+    TOO_FEW_PARTICLES = enum.auto()
+    TOO_MANY_STEPS = enum.auto()
+    NO_STEADY_STATE = enum.auto()
+    BREAKDOWN = enum.auto()
+    DIVERGED = enum.auto()
+    TOO_LATE = enum.auto()
+    COARSE_GRID = enum.auto()
+    TOO_COARSE = enum.auto()
+    TRUNCATED_GRID = enum.auto()
+    TRUNCATED_CHAIN = enum.auto()
+    TRUNCATED_OSCILLATOR = enum.auto()
+    TOO_STIFF = enum.auto()
+    TOO_MANY_COUNTS = enum.auto()
+    BAD_RECORD = enum.auto()
+    OUT_OF_COEFFICIENTS = enum.auto()
+    BAD_TIME = enum.auto()
+    BAD_PROBABILITY = enum.auto()
+    BAD_EFFECT = enum.auto()
+    BAD_UNOBSERVED = enum.auto()
+    BAD_KRAUS = enum.auto()
+    BAD_RATE = enum.auto()
+    BAD_DISTRIBUTION = enum.auto()
+    BAD_DARK_RATE = enum.auto()
+    BAD_EFFICIENCY = enum.auto()
+    NOT_A_STATE = enum.auto()
+    BAD_COVARIANCE = enum.auto()
+    UNPHYSICAL = enum.auto()
+    BAD_NOISE = enum.auto()
+    NOT_HERMITIAN = enum.auto()
+    NOT_FINITE = enum.auto()
 
     @property
     def message(self) -> str:
@@ -66,6 +76,10 @@ _MESSAGES = {
         "hypotheses share a mode that is undamped or unstable. If they are almost the same, or "
         "the threshold is at the edge of the range of ln Λ, use `qht.error_probabilities`."
     ),
+    Status.TOO_FEW_PARTICLES: (
+        "A few particles carry all the weight, so the result and its error bar cannot be trusted. "
+        "Use more `particles`, and check that the model fits the record."
+    ),
     Status.TOO_MANY_STEPS: (
         "The Riccati equation could not be integrated. Check that the rates and the times use one "
         "unit, and use a rotating frame or a shorter time. For a constant model at late times, use "
@@ -87,9 +101,25 @@ _MESSAGES = {
         "At times this large, float32 cannot tell one bin from the next, so a function of time "
         "would be wrong. Count time from a later origin, give an array over bins, or use float64."
     ),
+    Status.COARSE_GRID: (
+        "The grid is too coarse for the density on it. Give each `qht.Axis` more `points`, or "
+        "start from a wider `initial`."
+    ),
     Status.TOO_COARSE: (
         "`dt` is too coarse for the solver. Use a smaller `dt`, or pass "
         "`solver=qht.Splitting(substeps=n)` with a larger n, or `solver=qht.ExactMap()`."
+    ),
+    Status.TRUNCATED_GRID: (
+        "Weight reached the edge of the grid, enough to move ln Λ. Widen the range of each "
+        '`qht.Axis`. If the process really has a wall there, say `edges="reflecting"`.'
+    ),
+    Status.TRUNCATED_CHAIN: (
+        "Weight reached the `cutoff` states of a Markov chain, enough to move ln Λ. Give the chain "
+        "more states; in a scenario, raise `levels`."
+    ),
+    Status.TRUNCATED_OSCILLATOR: (
+        "Weight reached the top of a truncated oscillator, enough to move ln Λ. Give it more "
+        "levels. If the system really has no more, pass `truncated=False` to the model."
     ),
     Status.TOO_STIFF: (
         "The model changes too much in one bin. Check that its rates and `dt` use one unit of "
@@ -112,6 +142,21 @@ _MESSAGES = {
     Status.BAD_PROBABILITY: (
         "Priors must be at least 0 and sum to 1, costs must be positive, and thresholds and "
         "log-likelihoods must not be NaN."
+    ),
+    Status.BAD_EFFECT: (
+        "`final_effect` must be finite, not zero, and have no negative entry or eigenvalue."
+    ),
+    Status.BAD_UNOBSERVED: (
+        "The `unobserved` detectors must make up exactly what the model loses: its `dissipators`, "
+        "and the share 1 - η of each of its detectors."
+    ),
+    Status.BAD_KRAUS: "The `kraus` operators are not complete: ΣK†K must be the identity.",
+    Status.BAD_RATE: (
+        "Jump rates and `click_rates` must be at least 0. In `rates`, the diagonal is ignored."
+    ),
+    Status.BAD_DISTRIBUTION: (
+        "`initial` is not a distribution. Give probabilities from 0 up that sum to 1 or, on a "
+        "grid, a density that is nowhere negative and not zero everywhere."
     ),
     Status.BAD_DARK_RATE: "A `dark_rate` must be at least 0.",
     Status.BAD_EFFICIENCY: "An `efficiency` must lie in [0, 1].",

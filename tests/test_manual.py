@@ -12,7 +12,7 @@ PAGES = [
     if "```python" in p.read_text("utf-8")
 ]
 LAYERS = ["operators", "tracing", "status", "records", "solvers", "models", "engine", "inference"]
-LAYERS += ["decision", "scenarios", "plot", "cli"]
+LAYERS += ["decision", "design", "scenarios", "plot", "cli"]
 
 
 @pytest.mark.slow

@@ -136,7 +136,13 @@ def hold_up(state: Rows, depths: Rows, unfed: Any) -> tuple[Rows, Rows, Array]:
     it is too large. When it rises, it first pays that off. Also returns the log of a factor taken
     out, which is needed only if such a level has overtaken all others.
     """
-    masses = populations(state)
+    lifts, depths, shift = lift_masses(populations(state), depths, unfed)
+    sizes = each(lambda lift: jnp.exp(lift / 2), lifts)
+    return conjugate_by_diagonal(state, sizes), depths, shift
+
+
+def lift_masses(masses: Rows, depths: Rows, unfed: Any) -> tuple[Rows, Rows, Array]:
+    """For `hold_up`: the log of the factor on each mass, the new depths and the log taken out."""
     floor = -40.0 if rows.total(masses).dtype == np.float32 else -300.0
     logs = each(lambda mass: jnp.log(jnp.where(mass > 0, mass, 1)), masses)
     true = each(
@@ -150,9 +156,8 @@ def hold_up(state: Rows, depths: Rows, unfed: Any) -> tuple[Rows, Rows, Array]:
 
     owed = rows.add(depths, rows.across(shift, depths))
     lifts = each(lift, masses, logs, owed, rows.down(unfed, masses))
-    sizes = each(lambda lift: jnp.exp(lift / 2), lifts)
     remaining = each(lambda mass, x: jnp.where(mass > 0, x, 0), masses, rows.add(owed, lifts))
-    return conjugate_by_diagonal(state, sizes), rows.conform(remaining, depths), shift
+    return lifts, rows.conform(remaining, depths), shift
 
 
 def repair(state: Rows, pure: Array | None = None) -> Rows:

@@ -1,6 +1,7 @@
 """The exact map for the counts in a bin: the coefficient of zⁿ in `exp(𝓛 - 𝒥 + z𝒥)`."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -63,9 +64,9 @@ def draw_counts(tails: Rows, uniform: Array, counters: int, max_counts: int) -> 
     return tuple(jnp.asarray(column)[index] for column in exponents.T)
 
 
-def count_weights(series: Series) -> Array:
-    """For each coefficient, the functional that gives the trace of its output."""
-    traces = jax.vmap(lambda matrix: populations(matrix).sum(0))(series.whole)
+def count_weights(series: Series, masses: Callable[[Rows], Rows] = populations) -> Array:
+    """For each coefficient, the functional that gives the total of the `masses` of its output."""
+    traces = jax.vmap(lambda matrix: masses(matrix).sum(0))(series.whole)
     return traces * rows.power_of_two(series.exponents, traces.dtype)[:, None]
 
 
@@ -131,8 +132,13 @@ def tabulated_counts(quiet: Flow, clicks: list[Flow], max_counts: int) -> Abstra
     powers = count_powers(len(clicks), max_counts)
     powers.check_size(len(quiet.drift) ** 4, "Use a smaller `dt`, so that bins hold fewer counts.")
     series = expand(quiet.matrix, [click.matrix for click in clicks], powers)
-    tails = tail_sums(count_weights(series))
-    if powers.size > _FEW:
+    return counts_stage(series, count_weights(series), max_counts)
+
+
+def counts_stage(series: Series, weights: Array, max_counts: int) -> AbstractStage:
+    """The stage that picks from `series`, whose `count_weights` are `weights`."""
+    tails = tail_sums(weights)
+    if len(tails) > _FEW:
         return ManyCountsStage(series, tails, max_counts)
     maps = Matrix(series.entries[0], series.keep), *map(Matrix, series.entries[1:])
     log_scales = rows.log_of_power(series.exponents, tails.dtype)
