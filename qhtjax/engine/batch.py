@@ -124,9 +124,8 @@ def run_batch(
 
 
 def _numbers_kept(steppers: Steppers, schedule: Schedule, wanted: Wanted) -> int:
-    edge = steppers[0].state_size * wanted.states + 4 * (
-        wanted.log_likelihoods or bool(wanted.readout)
-    )
+    edge = steppers[0].state_size * wanted.states + getattr(wanted.readout, "size", 0)
+    edge += 4 * (wanted.log_likelihoods or bool(wanted.readout))
     return steppers[0].state_size + edge * (schedule.segments + 1) + schedule.bins * wanted.record
 
 

@@ -3,14 +3,14 @@
 import dataclasses
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from qhtjax.engine.batch import Recorded, Results, Wanted, run_batch
-from qhtjax.engine.loop import Track
+from qhtjax.engine.loop import Schedule, Steppers, Track
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, check_models, describe
 from qhtjax.records.record import Record
@@ -18,19 +18,38 @@ from qhtjax.status import Status, enforce, flag, worst
 from qhtjax.tracing import array_module, is_concrete, real_dtype
 
 
-def replay(
+class Run(NamedTuple):
+    """Models planned for a record, and that record with its batch flattened."""
+
+    steppers: Steppers
+    source: Recorded
+    clock: Clock
+    batch_shape: tuple[int, ...]
+    status: Any
+
+    @property
+    def count(self) -> int:
+        return math.prod(self.batch_shape)
+
+    def unflatten(self, tree: Any) -> Any:
+        """Give the first axis of each leaf the record's batch shape."""
+        return jax.tree.map(lambda leaf: leaf.reshape(self.batch_shape + leaf.shape[1:]), tree)
+
+    def forward(self, schedule: Schedule, wanted: Wanted, **options: Any) -> Results:
+        """The results of `run_batch`, with a flat batch."""
+        block = min(stepper.longest_block for stepper in self.steppers)
+        schedule = dataclasses.replace(schedule, longest_block=block)
+        return run_batch(self.steppers, schedule, self.source, wanted, self.count, **options)
+
+
+def plan_run(
     models: Sequence[AbstractModel],
     record: Record,
     *,
     solver: Any,
     throw: bool,
-    want: Callable[[AbstractStepper], Wanted] = lambda stepper: Wanted(),
-    save_every: int | None = None,
     clock: Clock | None = None,
-    resume: Track | None = None,
-    progress: bool = True,
-) -> tuple[Results, Any]:
-    """Results with the record's batch shape, whose status is not yet enforced, and their times."""
+) -> Run:
     check_record(models, record)
     clock = clock or Clock(record.dt, record.bins, record.start)
     status, totals = record.status(), _total_counts(record)
@@ -57,12 +76,27 @@ def replay(
         members(record.counts, np.int32),
         np.array(math.sqrt(record.dt), dtype),
     )
-    block = min(stepper.longest_block for stepper in steppers)
-    schedule = dataclasses.replace(schedule_for(clock, save_every), longest_block=block)
-    wanted = want(steppers[0])
-    results = run_batch(steppers, schedule, source, wanted, count, resume=resume, progress=progress)
-    results = jax.tree.map(lambda leaf: leaf.reshape(record.batch_shape + leaf.shape[1:]), results)
-    return results._replace(status=worst(results.status, status)), edge_times(clock, schedule)
+    return Run(steppers, source, clock, record.batch_shape, status)
+
+
+def replay(
+    models: Sequence[AbstractModel],
+    record: Record,
+    *,
+    solver: Any,
+    throw: bool,
+    want: Callable[[AbstractStepper], Wanted] = lambda stepper: Wanted(),
+    save_every: int | None = None,
+    clock: Clock | None = None,
+    resume: Track | None = None,
+    progress: bool = True,
+) -> tuple[Results, Any]:
+    """Results with the record's batch shape, whose status is not yet enforced, and their times."""
+    run = plan_run(models, record, solver=solver, throw=throw, clock=clock)
+    schedule, wanted = schedule_for(run.clock, save_every), want(run.steppers[0])
+    results = run.unflatten(run.forward(schedule, wanted, resume=resume, progress=progress))
+    status = worst(results.status, run.status)
+    return results._replace(status=status), edge_times(run.clock, schedule)
 
 
 def check_record(models: Sequence[AbstractModel], record: Any) -> None:

@@ -18,6 +18,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.models.linear_form import AbstractLinearForm
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.status import Status, flag, python_number
 from qhtjax.tracing import real_dtype
@@ -186,6 +187,10 @@ class AbstractStepper(eqx.Module):
 
     def elementwise(self) -> Self | None:
         """A copy for the GPU kernel, whose steps are elementwise and leaves all real; or `None`."""
+        return None
+
+    def linear_form(self) -> AbstractLinearForm | None:
+        """The step as a linear map from edge to edge, which retrofilters need; or `None`."""
         return None
 
 

@@ -1,0 +1,138 @@
+"""The retrofilter as a stepper, so that the one time loop runs it on the reversed record."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.models.interface import AbstractStepper, NoiseShape
+from qhtjax.models.linear_form import AbstractLinearForm
+from qhtjax.solvers import rows
+from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.solvers.coordinates import lift_masses
+from qhtjax.solvers.rows import Rows
+from qhtjax.status import Status
+
+
+class Held(NamedTuple):
+    """Vectors whose masses are too large by `exp(depths)`, so that none underflows."""
+
+    vectors: Rows
+    depths: Array | None
+
+
+class Backward(AbstractStepper):
+    """Steps effects of trace 1 back from the edge `end`. Bins from `bins` on are padding.
+
+    Its log-likelihood is the log of the effect's true trace.
+    """
+
+    form: AbstractLinearForm
+    end: Any
+    bins: Any
+    padded: bool = eqx.field(static=True)
+
+    @property
+    def status(self) -> Any:  # type: ignore[override]
+        return self.form.stepper.status
+
+    def start(self, lanes: int, memory: Held | None = None) -> Held:
+        space = self.form.space
+        memory = memory or Held(space.uniform(lanes, self.dtype).T, None)
+        vectors = memory.vectors.T
+        depths = None if space.closed is None else jnp.zeros_like(space.masses(vectors))
+        return Held(space.lay_out(vectors), depths if memory.depths is None else memory.depths.T)
+
+    def suspend(self, state: Held, edge: Array) -> Held:
+        return Held(rows.stack(state.vectors).T, None if state.depths is None else state.depths.T)
+
+    def prepare(self, bins: Array) -> Any:
+        bins = self.end - 1 - bins
+        shared = self.form.stepper.prepare(jnp.minimum(bins, self.bins - 1))
+        return shared, bins < self.bins if self.padded else None
+
+    def absorb(self, shared: Any, state: Held, outcome: Outcome) -> tuple[Held, Array]:
+        exponent = rows.binary_exponent(self.form.space.trace(state.vectors))
+        after = rows.scale(state.vectors, rows.power_of_two(-exponent, self.dtype))
+        before, log = self.form.transposed_step(shared[0], after, outcome)
+        log += rows.log_of_power(exponent, self.dtype)
+        if self.padded:
+            before, log = jax.tree.map(
+                lambda new, old: jnp.where(shared[1], new, old), (before, log), (state.vectors, 0)
+            )
+        return Held(before, state.depths), log
+
+    def draw(self, shared: Any, state: Held, noise: Noise) -> Outcome:
+        raise TypeError("An effect predicts no record.")
+
+    def settle(self, state: Held) -> tuple[Held, Array]:
+        space, depths = self.form.space, state.depths
+        vectors, log = self._normalise(rows.stack(state.vectors))
+        vectors = space.repair(vectors)
+        if depths is not None:
+            lifts, depths, shift = lift_masses(space.masses(vectors), depths, space.closed)
+            vectors, log = space.weigh(vectors, lifts), log + shift
+        vectors, more = self._normalise(vectors)
+        return Held(space.lay_out(vectors), depths), log + more
+
+    def _normalise(self, vectors: Array) -> tuple[Array, Array]:
+        trace = self.form.space.trace(vectors)
+        factor = 1 / jnp.where(trace == 0, 1, trace)
+        return vectors * factor[None], jnp.where(trace == 0, -jnp.inf, -jnp.log(jnp.abs(factor)))
+
+    def _released(self, state: Held) -> Array:
+        vectors = rows.stack(state.vectors)
+        return vectors if state.depths is None else self.form.space.weigh(vectors, -state.depths)
+
+    def expose(self, state: Held, edge: Array) -> Array:
+        return self.form.space.expose(self._released(state))
+
+    def signals(self, state: Held, edge: Array) -> Array:
+        raise TypeError("An effect predicts no record.")
+
+    def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
+        return _Readout(self.form.stepper.readout(observables))
+
+    def review(self, state: Held, drawn: bool) -> Array:
+        return jnp.int32(Status.OK)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.form.stepper.dtype
+
+    @property
+    def max_counts(self) -> int:
+        return self.form.stepper.max_counts
+
+    @property
+    def noise_shape(self) -> NoiseShape:
+        return NoiseShape(0, 0, 1)
+
+    @property
+    def footprint(self) -> int:
+        return 2 * self.form.stepper.footprint
+
+    @property
+    def state_size(self) -> int:
+        return self.form.stepper.state_size
+
+    @property
+    def longest_block(self) -> int:
+        return self.form.stepper.longest_block if self.form.space.closed is None else 1
+
+    @property
+    def varies(self) -> bool:
+        return self.form.stepper.varies
+
+
+class _Readout(eqx.Module):
+    forward: Callable[..., Array]
+
+    def __call__(self, stepper: Backward, state: Held, edge: Array) -> Array:
+        form = stepper.form
+        edge = jnp.minimum(stepper.end - edge, stepper.bins)
+        return self.forward(form.stepper, form.unpack(state.vectors), edge)

@@ -1,0 +1,159 @@
+"""The backward pass of a model that has a linear form, and how its effects meet states."""
+
+import dataclasses
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.engine.backward import Backward, Held
+from qhtjax.engine.batch import Recorded, Results, Wanted, run_batch
+from qhtjax.engine.loop import LogSum, Schedule, Track
+from qhtjax.inference.replay import Run, plan_run
+from qhtjax.models.density_form import DensityForm
+from qhtjax.models.interface import AbstractModel
+from qhtjax.models.linear_form import AbstractLinearForm, Space
+from qhtjax.models.modulated import as_array
+from qhtjax.models.quantum.equation import INPUT_TOLERANCE, is_hermitian
+from qhtjax.models.quantum.stepper import QuantumStepper
+from qhtjax.records.record import Record
+from qhtjax.solvers import rows
+from qhtjax.solvers.coordinates import LARGEST_EXPONENT, NO_WEIGHT
+from qhtjax.status import Status, enforce, flag
+from qhtjax.tracing import array_module, compiled, is_concrete
+
+
+def plan_linear(
+    model: AbstractModel, record: Record, solver: Any, throw: bool
+) -> tuple[Run, AbstractLinearForm]:
+    run = plan_run([model], record, solver=solver, throw=throw)
+    return run, linear_form(run.steppers[0])
+
+
+def linear_form(stepper: Any) -> AbstractLinearForm:
+    form = DensityForm(stepper) if isinstance(stepper, QuantumStepper) else stepper.linear_form()
+    if form is None:
+        raise ValueError(
+            "This filter has no linear step to run backwards. Use the default `solver`."
+        )
+    return form
+
+
+def check_effect(effect: Any, space: Space, run: Run, throw: bool) -> tuple[Any, Any]:
+    """A user's `final_effect` as a `(1 or members, *space.shape)` array, and its `Status`."""
+    effect = as_array(effect, "`final_effect`")
+    xp, levels = array_module(effect), space.levels
+    effect = xp.asarray(effect)
+    if space.dimension is not None:
+        if effect.shape in ((levels,), (levels, 1)):
+            effect = xp.outer(effect, effect.conj())
+        if effect.shape == (levels, levels):
+            effect = xp.broadcast_to(effect, space.shape)
+    if effect.shape not in (space.shape, run.batch_shape + space.shape) or (
+        space.dimension is None and np.iscomplexobj(effect)
+    ):
+        kind = "real values" if space.dimension is None else "a ket, or an operator"
+        raise ValueError(
+            f"`final_effect` has the shape {effect.shape}. Give {kind} of the shape {space.shape}, "
+            "or one of that shape for each record of the batch."
+        )
+    effect = effect.reshape(-1, *space.shape)
+    blocks = effect.reshape(len(effect), -1, levels, levels)
+    blocks = blocks if xp is np else jax.lax.stop_gradient(blocks)
+    values = xp.linalg.eigvalsh(xp.nan_to_num(blocks))
+    lowest, highest = values.min((1, 2)), values.max((1, 2))
+    valid = xp.isfinite(blocks).all((1, 2, 3)) & is_hermitian(xp.nan_to_num(blocks))
+    valid &= (highest > 0) & (lowest >= -INPUT_TOLERANCE * highest * (levels > 1))
+    status = flag(Status.BAD_EFFECT, ~valid)
+    if throw and is_concrete(status):
+        enforce(None, status)
+    return effect, xp.broadcast_to(status, (run.count,)).reshape(run.batch_shape)
+
+
+def backward_stepper(form: AbstractLinearForm, schedule: Schedule) -> Backward:
+    """Its run is padded to whole segments, so that it saves the edges that the filter saves."""
+    end = schedule.segments * schedule.save_every
+    return Backward(
+        form, np.array(end, np.int32), np.array(schedule.bins, np.int32), end > schedule.bins
+    )
+
+
+def run_backward(
+    run: Run, stepper: Backward, schedule: Schedule, effect: Any, wanted: Wanted, progress: bool
+) -> Results:
+    """The results of the retrofilter, with a flat batch and the edges in the order of time."""
+    end = schedule.segments * schedule.save_every
+    space, dtype = stepper.form.space, stepper.dtype
+    source, start = compiled(_turn)(run.source, end, space, effect, dtype)
+    turned = dataclasses.replace(schedule, bins=end, longest_block=stepper.longest_block)
+    results = run_batch(
+        (stepper,), turned, source, wanted, run.count, resume=start, progress=progress
+    )
+    return results._replace(saved=compiled(_flip)(results.saved))
+
+
+def _turn(
+    source: Recorded, end: int, space: Space, effect: Any, dtype: Any
+) -> tuple[Recorded, Track]:
+    """The reversed record, and the effect that it starts from."""
+    count, bins = source.counts.shape[:2]
+    parts = [
+        jnp.pad(part[:, ::-1], ((0, 0), (end - bins, 0), (0, 0)))
+        for part in (source.increments, source.counts)
+    ]
+    vectors = space.identity(dtype)[:, None] if effect is None else space.conceal(effect, dtype)
+    vectors = jnp.broadcast_to(vectors, (space.size, count))
+    trace = space.trace(vectors)
+    start = Track(Held((vectors / trace[None]).T, None), LogSum(jnp.log(trace), 0 * trace))
+    return Recorded(parts[0], parts[1], source.root_dt), start
+
+
+def _flip(saved: Any) -> Any:
+    return jax.tree.map(lambda leaf: leaf[:, ::-1], saved)
+
+
+class Packed(eqx.Module):
+    """A readout of states or effects as `Held` vectors, with the lanes first."""
+
+    form: AbstractLinearForm
+
+    @property
+    def size(self) -> int:
+        return 2 * self.form.space.size
+
+    def __call__(self, stepper: Any, state: Any, edge: Array) -> Any:
+        if isinstance(stepper, Backward):
+            return stepper.suspend(state, edge)
+        return jax.tree.map(jnp.transpose, Held(*self.form.pack(state)))
+
+
+def balance(space: Space, state: Held, effect: Held) -> tuple[Array, Array, Array]:
+    """Stacked vectors with the same `tr(Eρ)` up to a factor, and the log of that factor.
+
+    Each mass of the state and the same mass of the effect share their product evenly, and the
+    largest product is 1. So what matters is in range, however small it is in either alone.
+    """
+    pair = rows.stack(state.vectors), rows.stack(effect.vectors)
+    masses = [jax.lax.stop_gradient(space.masses(vectors)) for vectors in pair]
+    logs = [jnp.log(jnp.where(mass > 0, mass, 1)) for mass in masses]
+    depth = sum(held.depths for held in (state, effect) if held.depths is not None)
+    present = (masses[0] > 0) & (masses[1] > 0)
+    shift = jnp.where(present, logs[0] + logs[1] - depth, NO_WEIGHT).max(0)
+    shift = jax.lax.stop_gradient(jnp.where(shift > NO_WEIGHT, shift, 0))
+    share = (-depth - shift[None]) / 2
+    tilt = jnp.where(present, (logs[1] - logs[0]) / 2, 0)
+    lifts = [
+        jnp.where(present, share + sign * tilt, jnp.minimum(share, LARGEST_EXPONENT))
+        for sign in (1, -1)
+    ]
+    return space.weigh(pair[0], lifts[0]), space.weigh(pair[1], lifts[1]), shift
+
+
+def log_overlap(space: Space, state: Held, effect: Held) -> Array:
+    """`ln tr(Eρ)` for each lane."""
+    left, right, shift = balance(space, state, effect)
+    overlap = (left * right * space.metric(left.dtype)[:, None]).sum(0)
+    return jnp.where(overlap <= 0, -jnp.inf, jnp.log(jnp.where(overlap <= 0, 1, overlap)) + shift)

@@ -1,0 +1,1 @@
+"""The state at each time, given the whole record."""

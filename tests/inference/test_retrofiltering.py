@@ -1,0 +1,89 @@
+import jax
+import numpy as np
+import pytest
+import scipy.linalg
+
+import qhtjax as qht
+from qhtjax.operators import excited, sigma_minus, sigma_x, sigma_z
+from tests.support import PLUS, assert_states, atom, random_model, superoperators
+
+
+def joint(filtered, effects):
+    """ln tr(ρ̃E) at each edge."""
+    overlaps = np.einsum("...ij,...ji->...", filtered.states, effects.effects).real
+    return np.log(overlaps) + filtered.running_log_likelihood + effects.log_scales
+
+
+def test_effects_of_counts_are_the_products_of_the_exact_maps():
+    model, dt, counts = random_model(1, 2, "c"), 0.4, [0, 2, 0, 1, 0]
+    lindbladian, _, (click,) = superoperators(model)
+    ladder = np.kron(np.eye(3), lindbladian - click) + np.kron(np.eye(3, k=-1), click)
+    maps = scipy.linalg.expm(dt * ladder)[:, :4].reshape(3, 4, 4)
+    final = np.array([[2, 1j], [-1j, 1]])
+    expected = [final]
+    for count in counts[::-1]:
+        expected.insert(0, (expected[0].T.ravel() @ maps[count]).reshape(2, 2).T)
+    record = qht.Record(dt=dt, counts=counts)
+    result = qht.retrofilter(model, record, final_effect=final, save_every=2)
+    found = np.asarray(result.effects) * np.exp(result.log_scales)[:, None, None]
+    np.testing.assert_allclose(result.times, [0, 0.8, 1.6, 2])
+    np.testing.assert_allclose(found, np.array(expected)[[0, 2, 4, 5]], rtol=1e-10)
+    assert float(result.log_likelihood) == pytest.approx(
+        np.log(np.trace(expected[0] @ model.initial).real)
+    )
+
+
+def driven_in_time():
+    drive = qht.Modulated(np.linspace(0, 2, 12), sigma_x)
+    return qht.QuantumModel(hamiltonian=drive, initial=PLUS, detectors=[qht.Homodyne(sigma_minus)])
+
+
+@pytest.mark.parametrize(
+    ("model", "solver"),
+    [
+        (driven_in_time(), None),
+        pytest.param(random_model(2, 4, "hc"), None, marks=pytest.mark.slow),
+        pytest.param(atom(2.0, 0.7), qht.Splitting(substeps=3), marks=pytest.mark.slow),
+    ],
+)
+def test_the_state_times_the_effect_is_constant(model, solver):
+    rng, (currents, counters) = np.random.default_rng(0), model.channels
+    record = qht.Record(
+        dt=0.1,
+        increments=rng.normal(size=(3, 12, currents)) * 0.1**0.5,
+        counts=rng.poisson(0.3, (3, 12, counters)) if counters else None,
+    )
+    filtered = qht.filter(model, record, solver=solver)
+    effects = qht.retrofilter(model, record, solver=solver)
+    assert_states(effects.effects, 1e-12)
+    expected = np.broadcast_to(filtered.log_likelihood[:, None], (3, 13))
+    np.testing.assert_allclose(joint(filtered, effects), expected, atol=1e-11)
+    np.testing.assert_allclose(effects.log_likelihood, filtered.log_likelihood, atol=1e-11)
+
+
+def test_a_buried_level_is_revived_in_float32(float32):
+    spin = qht.QuantumModel(initial=PLUS, detectors=[qht.Homodyne(sigma_x)])
+    increments = np.repeat([1.01, -1], 200).astype(np.float32)  # 800 nats down, and back
+    result = qht.retrofilter(
+        spin, qht.Record(dt=0.5, increments=increments), observables=[sigma_x], save_every=200
+    )
+    np.testing.assert_allclose(result.expectations[:, 0], np.tanh([4, -400, 0]), atol=1e-5)
+    assert float(result.log_likelihood) == pytest.approx(-400 + 4, abs=2e-3)
+
+
+def test_a_long_record_is_stable_in_float32():
+    model = atom(2.0, 0.9)
+    increments = np.random.default_rng(0).normal(size=200_000).astype(np.float32) * 0.05**0.5
+    options = {"final_effect": excited, "save_every": 30_000, "observables": [sigma_z]}
+    double = qht.retrofilter(model, qht.Record(dt=0.05, increments=increments), **options)
+    with jax.enable_x64(False):
+        single = qht.retrofilter(model, qht.Record(dt=0.05, increments=increments), **options)
+    assert single.effects.dtype == np.complex64
+    np.testing.assert_allclose(single.effects, double.effects, atol=1e-5)
+    np.testing.assert_allclose(single.log_scales, double.log_scales, atol=0.01)
+
+
+@pytest.mark.parametrize("effect", [np.zeros((2, 2)), sigma_z, sigma_minus, [np.nan, 1], np.eye(3)])
+def test_a_bad_final_effect_is_refused(effect):
+    with pytest.raises(ValueError, match="final_effect"):
+        qht.retrofilter(atom(2.0, 0.9), qht.Record(dt=0.05, increments=[0.1]), final_effect=effect)
