@@ -1,0 +1,1 @@
+"""Detectors whose settings a controller chooses from the record."""
