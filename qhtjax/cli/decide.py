@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
         type=Path,
         help="a CSV or .npy file with a row for each bin and a column for each channel",
     )
-    add("--dt", type=float, required=True, help="the bin width, in the model's unit of time")
+    add("--dt", type=float, help="the bin width in the model's unit of time; outcomes need none")
     add("--values", choices=["increments", "samples"], help="whether currents are dY or dY/dt")
     add("--columns", type=int, nargs="+", metavar="N", help="the columns to use, counted from 0")
     add("--priors", type=float, nargs=2, metavar=("H0", "H1"), help="(default: 0.5 0.5)")
@@ -31,6 +31,8 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
 def run(scenario: Scenario, options: argparse.Namespace) -> str:
     with jax.enable_x64(True):
         h0, h1 = scenario.hypotheses(options)
+        if options.dt is None and not h0.alternatives:
+            raise ValueError("Give --dt, the bin width in the model's unit of time.")
         record = read_record(
             options.record,
             dt=options.dt,
@@ -47,9 +49,10 @@ def run(scenario: Scenario, options: argparse.Namespace) -> str:
         fields = {name: getattr(result, name) for name in names}
         return to_json(fields | {"hypothesis": hypothesis, "bins": record.bins, "trials": trials})
     batch = f"{trials:,} trials of " if trials > 1 else ""
+    unit = "outcomes" if h0.alternatives else f"bins of {record.dt:g}"
     return "\n".join(
         [
-            f"record     {batch}{record.bins:,} bins of {record.dt:g}",
+            f"record     {batch}{record.bins:,} {unit}",
             f"ln Λ       {result.log_likelihood_ratio:.6g}",
             f"posterior  h0 {result.posterior[0]:.6g}, h1 {result.posterior[1]:.6g}",
             f"decision   h{hypothesis} (threshold ln Λ = {result.log_threshold:.6g})",

@@ -30,7 +30,8 @@ def plan_linear(
     model: AbstractModel, record: Record, solver: Any, throw: bool
 ) -> tuple[Run, AbstractLinearForm]:
     run = plan_run([model], record, solver=solver, throw=throw)
-    return run, linear_form(run.steppers[0])
+    form = linear_form(run.steppers[0])
+    return run._replace(steppers=(form.stepper,)), form
 
 
 def linear_form(stepper: Any) -> AbstractLinearForm:

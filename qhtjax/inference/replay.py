@@ -63,7 +63,8 @@ def plan_run(
         dtype=np.float32 if record.increments is None else real_dtype(record.increments),
         max_counts=_table_size(totals, record.channels[1]),
     )
-    status = worst(status, planned, flag(Status.TOO_MANY_COUNTS, totals > steppers[0].max_counts))
+    excess = Status.TOO_MANY_COUNTS if record.outcomes is None else Status.BAD_OUTCOME
+    status = worst(status, planned, flag(excess, totals > steppers[0].max_counts))
 
     count, dtype = math.prod(record.batch_shape), steppers[0].dtype
 
@@ -73,7 +74,7 @@ def plan_run(
 
     source = Recorded(
         members(record.increments, dtype),
-        members(record.counts, np.int32),
+        members(record.integers, np.int32),
         np.array(math.sqrt(record.dt), dtype),
     )
     return Run(steppers, source, clock, record.batch_shape, status)
@@ -106,18 +107,20 @@ def check_record(models: Sequence[AbstractModel], record: Any) -> None:
             f"Expected a `qht.Record`, not {type(record).__name__}. Wrap an array as "
             "`qht.Record(dt=..., increments=...)` or `qht.Record(dt=..., counts=...)`."
         )
-    if record.channels != channels:
+    alternatives = models[0].alternatives
+    if record.channels != channels or (record.outcomes is None) == bool(alternatives):
+        found = describe(record.channels) if record.outcomes is None else "`outcomes`"
         raise ValueError(
-            f"The model has {describe(channels)}, but the record has {describe(record.channels)}. "
+            f"The model has {describe(channels, alternatives)}, but the record has {found}. "
             "A record's arrays have the shape (..., bins, channels)."
         )
 
 
 def _total_counts(record: Record) -> Any:
-    """The most counts in one bin, for each member."""
-    if record.counts is None:
+    """The most counts in one bin, or the highest outcome, for each member."""
+    if record.integers is None:
         return np.zeros((), np.int32)
-    return array_module(record.counts).asarray(record.counts).sum(-1).max(-1)
+    return array_module(record.integers).asarray(record.integers).sum(-1).max(-1)
 
 
 def _table_size(totals: Any, counters: int) -> int | None:

@@ -63,7 +63,7 @@ def simulate(
     >>> result.record.increments.shape, result.final_state.shape
     ((3, 20, 1), (3, 2, 2))
     """
-    channels = check_models(model)
+    check_models(model)
     check_key(key)
     clock = Clock.covering(duration, dt, start)
     count = 1 if trajectories is None else python_integer(trajectories, "trajectories")
@@ -73,7 +73,7 @@ def simulate(
     (stepper,), planned = plan_all([model], clock, solver=solver, throw=throw, draws=True)
 
     readout = None if observables is None or not len(observables) else stepper.readout(observables)
-    wanted = Wanted(readout, states=save_states, record=save_record and any(channels))
+    wanted = Wanted(readout, states=save_states, record=save_record and bool(model.channel_kinds))
     saves = schedule_for(clock, save_every)
     schedule = saves if save_states or readout else schedule_for(clock, None)
     source = Simulated(key, Count.of(first), np.array(math.sqrt(clock.dt), stepper.dtype))
@@ -92,5 +92,8 @@ def simulate(
     increments, counts, states, expectations, final_state = conclude(values, status, throw)
     record = None
     if wanted.record:
-        record = Record.unchecked(dt=dt, increments=increments, counts=counts, start=start)
+        counts, outcomes = (None, counts) if model.alternatives else (counts, None)
+        record = Record.unchecked(
+            dt=dt, increments=increments, counts=counts, outcomes=outcomes, start=start
+        )
     return Simulation(record, edge_times(clock, saves), states, expectations, final_state, status)

@@ -200,7 +200,12 @@ class AbstractModel(eqx.Module):
     @property
     @abc.abstractmethod
     def channel_kinds(self) -> tuple[str, ...]:
-        """For each channel, in the order of the detectors: "current" or "counts"."""
+        """For each channel, in the order of the detectors: "current", "counts" or "outcomes"."""
+
+    @property
+    def alternatives(self) -> int:
+        """How many values its channel of "outcomes" can take, or 0 if it has none."""
+        return 0
 
     @property
     def channels(self) -> tuple[int, int]:
@@ -243,19 +248,23 @@ def check_models(*models: Any) -> tuple[int, int]:
             raise ValueError(
                 f"Expected a model such as `qht.QuantumModel`, not {type(model).__name__}."
             )
-        if model.channels != models[0].channels:
+        first, other = (describe(x.channels, x.alternatives) for x in (models[0], model))
+        if first != other:
             raise ValueError(
-                "Hypotheses must have the same detectors' channels, but one has "
-                f"{describe(models[0].channels)} and another {describe(model.channels)}."
+                f"Hypotheses must have the same detectors' channels, but one has {first} and "
+                f"another {other}."
             )
     return models[0].channels
 
 
 def check_testable(*models: Any) -> None:
     """`check_models`, for hypotheses that must also give a record."""
-    if not any(check_models(*models)):
+    check_models(*models)
+    if not models[0].channel_kinds:
         raise ValueError("The hypotheses have no detectors, so there is no record to test.")
 
 
-def describe(channels: tuple[int, int]) -> str:
+def describe(channels: tuple[int, int], alternatives: int = 0) -> str:
+    if alternatives:
+        return f"`outcomes` from 0 to {alternatives - 1}"
     return f"{channels[0]} current(s) and {channels[1]} counter(s)"

@@ -8,8 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-from qhtjax.records.record import LARGEST_OUTLIER, Record
-from qhtjax.status import python_number
+from qhtjax.records.record import LARGEST_OUTLIER, Record, bin_width
 
 LARGEST_FILE = 2**30  # bytes
 _LONGEST_LINE = 100_000  # characters; the csv module takes no longer cell
@@ -22,7 +21,7 @@ _MISSING = re.compile(r"|n/?a|null|none|[-?]+|#.*", re.IGNORECASE)
 def read_record(
     path: str | os.PathLike,
     *,
-    dt: float,
+    dt: float | None = None,
     kinds: str | Sequence[str],
     values: str | None = None,
     columns: Sequence[int] | None = None,
@@ -34,13 +33,18 @@ def read_record(
 
     Args:
         kinds: "current" or "counts", for all columns or for each, as in `model.channel_kinds`.
+            Or "outcomes" for the one column of a `DiscreteModel`, which needs no `dt`.
         values: "increments" if the currents are `dY`, or "samples" if they are `dY/dt`. It may be
             left out for increments whose noise shows that they are.
         columns: The columns to use, in order and counted from 0. By default, all.
     """
-    path, dt = Path(path), python_number(dt, "dt")
-    if not kinds or not set([kinds] if isinstance(kinds, str) else kinds) <= {"current", "counts"}:
-        raise ValueError(f'`kinds` must be "current", "counts" or a list of them, not {kinds!r}.')
+    listed = [kinds] if isinstance(kinds, str) else list(kinds or ())
+    stepwise = listed == ["outcomes"]
+    if not stepwise and (not listed or not set(listed) <= {"current", "counts"}):
+        raise ValueError(
+            f'`kinds` must be "current", "counts", a list of them or "outcomes", not {kinds!r}.'
+        )
+    path, dt = Path(path), bin_width(dt, stepwise=stepwise)
     if values not in (None, "increments", "samples"):
         raise ValueError(f'`values` must be "increments" or "samples", not {values!r}.')
     if path.stat().st_size > LARGEST_FILE:
@@ -48,7 +52,7 @@ def read_record(
             f"{path} is larger than the limit of 1 GiB. Split it and use `qht.stream`."
         )
     table = (_read_npy if path.suffix.lower() == ".npy" else _read_text)(path, columns)
-    kinds = [kinds] * table.shape[-1] if isinstance(kinds, str) else kinds
+    kinds = [kinds] * table.shape[-1] if isinstance(kinds, str) and not stepwise else listed
     if table.shape[-1] != len(kinds):
         raise ValueError(
             f"{path} gives {table.shape[-1]} column(s) for {len(kinds)} channel(s). It needs one "
@@ -60,9 +64,10 @@ def read_record(
     _require(
         abs(increments) <= LARGEST_OUTLIER * dt**0.5, currents, path, "a current in unit noise"
     )
-    _require(
-        (counts >= 0) & (counts < 2**31) & (counts == np.round(counts)), counts, path, "a count"
-    )
+    whole = (counts >= 0) & (counts < 2**31) & (counts == np.round(counts))
+    _require(whole, counts, path, "an outcome, counted from 0" if stepwise else "a count")
+    if stepwise:
+        return Record(dt=dt, outcomes=counts.astype(np.int32))
     if values is None and currents.size:
         _check_increments(currents, dt, path)
     return Record(

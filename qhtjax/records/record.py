@@ -33,6 +33,8 @@ class Record(eqx.Module):
         increments: Each current integrated over each bin, `dY = signal·dt + dW`, with shape
             `(..., bins, currents)`. Leading axes are a batch; `(bins,)` is one channel.
         counts: The clicks of each counter in each bin, with shape `(..., bins, counters)`.
+        outcomes: For a `DiscreteModel`, the outcome of each step, counted from 0, with shape
+            `(..., bins, 1)`. They come alone, and `dt` is then 1 by default.
 
     >>> record = Record(dt=0.5, counts=[0, 2, 1, 0])
     >>> record.bins, record.duration, record.rebin(2).counts.ravel().tolist()
@@ -41,21 +43,34 @@ class Record(eqx.Module):
 
     increments: Array | None
     counts: Array | None
+    outcomes: Array | None
     dt: float = eqx.field(static=True)
     start: float = eqx.field(static=True)
 
     def __init__(
-        self, *, dt: float, increments: Any = None, counts: Any = None, start: float = 0.0
+        self,
+        *,
+        dt: float | None = None,
+        increments: Any = None,
+        counts: Any = None,
+        outcomes: Any = None,
+        start: float = 0.0,
     ) -> None:
-        self.dt = python_number(dt, "dt")
+        self.dt = bin_width(dt, stepwise=outcomes is not None)
         self.start = python_number(start, "start", positive=False)
         self.increments = _channels_last(increments, "`increments`")
         self.counts = _channels_last(counts, "`counts`", whole=True)
+        self.outcomes = _channels_last(outcomes, "`outcomes`", whole=True)
 
     def __check_init__(self) -> None:
         shapes = {part.shape[:-1] for part in jax.tree.leaves(self)}
         if not shapes:
-            raise ValueError("A record needs `increments`, `counts` or both.")
+            raise ValueError("A record needs `increments`, `counts` or both, or else `outcomes`.")
+        if self.outcomes is not None and (any(self.channels) or self.outcomes.shape[-1] != 1):
+            raise ValueError(
+                "`outcomes` come without `increments` or `counts`, in the shape (bins,) or "
+                "(..., bins, 1). For a batch, pass `outcomes[..., None]`."
+            )
         if len(shapes) > 1:
             raise ValueError(
                 "`increments` and `counts` must agree in all but their last axis, but have the "
@@ -67,12 +82,13 @@ class Record(eqx.Module):
             enforce(None, self.status())
 
     @classmethod
-    def unchecked(cls, *, dt: float, increments: Any, counts: Any, start: float) -> "Record":
+    def unchecked(
+        cls, *, dt: float, increments: Any, counts: Any, start: float, outcomes: Any = None
+    ) -> "Record":
         """A record of arrays that qhtjax made itself, which are not read back to be checked."""
-        parts = increments, counts
-        stand_ins = jax.tree.map(lambda _: np.zeros(1), parts)
-        record = cls(dt=dt, increments=stand_ins[0], counts=stand_ins[1], start=start)
-        return jax.tree.unflatten(jax.tree.structure(record), jax.tree.leaves(parts))
+        parts = {"increments": increments, "counts": counts, "outcomes": outcomes}
+        record = cls(dt=dt, start=start, **jax.tree.map(lambda _: np.zeros(1), parts))
+        return jax.tree.unflatten(jax.tree.structure(record), jax.tree.leaves([*parts.values()]))
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -94,9 +110,14 @@ class Record(eqx.Module):
             0 if self.counts is None else self.counts.shape[-1],
         )
 
+    @property
+    def integers(self) -> Array | None:
+        """The `counts` or the `outcomes`, whichever it has."""
+        return self.counts if self.outcomes is None else self.outcomes
+
     def status(self) -> Any:
         """`BAD_RECORD` for each member of the batch that holds a value no detector gives."""
-        parts = self.increments, self.counts, np.array(LARGEST_OUTLIER * math.sqrt(self.dt))
+        parts = self.increments, self.integers, np.array(LARGEST_OUTLIER * math.sqrt(self.dt))
         if not is_concrete(self) or not isinstance(jax.tree.leaves(self)[0], Array):
             return _status(array_module(self), *parts)
         with now(True):  # where the arrays are, and with no copy of a large record
@@ -117,6 +138,8 @@ class Record(eqx.Module):
     def rebin(self, factor: int) -> "Record":
         """Merge every `factor` neighbouring bins into one."""
         factor = python_integer(factor, "factor")
+        if self.outcomes is not None:
+            raise ValueError("The `outcomes` of different steps cannot be merged.")
         if self.bins % factor:
             raise ValueError(
                 f"{factor} does not divide the record's {self.bins} bins. Trim it with `window`."
@@ -137,9 +160,15 @@ class Record(eqx.Module):
         return Record(dt=self.dt, increments=increments, counts=self.counts, start=self.start)
 
     def _with(self, change: Callable, factor: int = 1, shift: float = 0.0) -> "Record":
-        increments, counts = jax.tree.map(change, (self.increments, self.counts))
-        dt, start = self.dt * factor, self.start + shift
-        return Record(dt=dt, increments=increments, counts=counts, start=start)
+        parts = {name: getattr(self, name) for name in ("increments", "counts", "outcomes")}
+        return Record(dt=self.dt * factor, start=self.start + shift, **jax.tree.map(change, parts))
+
+
+def bin_width(dt: Any, *, stepwise: bool) -> float:
+    """A user's `dt`, which only a record of outcomes may leave out."""
+    if dt is None and not stepwise:
+        raise ValueError("Give `dt`, the width of a bin.")
+    return 1.0 if dt is None else python_number(dt, "dt")
 
 
 def _status(xp: Any, increments: Any, counts: Any, limit: Any) -> Any:

@@ -1,0 +1,1 @@
+"""A sequence of quantum measurements, each with a few outcomes."""

@@ -1,0 +1,222 @@
+"""A discrete model prepared for one run. The loop carries its outcome as a bin's only count."""
+
+import dataclasses
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.models.discrete import maps
+from qhtjax.models.discrete.kraus import links
+from qhtjax.models.discrete.maps import FEW, AbstractOutcomeMaps, FewTables, Support, at_step
+from qhtjax.models.interface import AbstractStepper, NoiseShape
+from qhtjax.models.linear_form import AbstractLinearForm, Space
+from qhtjax.models.modulated import as_matrix
+from qhtjax.models.quantum.equation import is_hermitian
+from qhtjax.models.quantum.stepper import Readout
+from qhtjax.solvers import coordinates, rows
+from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.solvers.choice import choose
+from qhtjax.solvers.coordinates import to_coordinates, to_matrix
+from qhtjax.solvers.rows import Matrix, Rows
+from qhtjax.status import Status
+from qhtjax.tracing import array_module, complex_dtype, forbid_derivative, is_concrete, once
+
+_UNROLLED = FEW + 1  # coordinates up to which a state is a tuple of scalars
+_ROUNDING = 4  # in units of eps: a sum this much smaller than its terms is taken for zero
+
+_NO_DERIVATIVE = (
+    "A derivative through sampled outcomes would be wrong: it misses how the parameters change "
+    "which outcomes occur. Simulate outside the differentiated function, and differentiate "
+    "`log_likelihood` on that record."
+)
+
+
+class State(NamedTuple):
+    vector: Rows  # the coordinates of the support
+    depths: Rows | None  # see `hold_up`
+
+
+class Memory(NamedTuple):
+    matrix: Array
+    depths: Array
+
+
+class DiscreteStepper(AbstractStepper):
+    """Filters a density matrix in real coordinates.
+
+    Attributes:
+        chances: For each step, the functionals of the outcomes' probabilities.
+        first: The step of the run's first bin.
+        unfed: Which levels no operator fills, or `None` if that does not matter.
+    """
+
+    kraus: Array
+    maps: AbstractOutcomeMaps
+    chances: Matrix
+    initial: Array
+    first: Any
+    unfed: Any
+    status: Any
+    support: Support
+    cycle: bool = eqx.field(static=True)
+    block: int = eqx.field(static=True)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.chances.entries.dtype
+
+    @property
+    def max_counts(self) -> int:
+        return self.kraus.shape[1] - 1
+
+    @property
+    def longest_block(self) -> int:
+        return self.block
+
+    @property
+    def noise_shape(self) -> NoiseShape:
+        return NoiseShape(0, 1, 1)
+
+    @property
+    def footprint(self) -> int:
+        return self.maps.footprint + self.kraus.shape[1]
+
+    @property
+    def state_size(self) -> int:
+        return 2 * self.support.dimension**2
+
+    @property
+    def _unrolled(self) -> bool:
+        return isinstance(self.maps, FewTables) and len(self.support.live) <= _UNROLLED
+
+    @property
+    def shallow(self) -> bool:
+        return self._unrolled and len(self.support.live) <= 4 and self.kraus.shape[1] <= 4
+
+    def start(self, lanes: int, memory: Memory | None = None) -> State:
+        depths = jnp.zeros((self.support.dimension, lanes), self.dtype)
+        vector: Rows
+        if memory is not None:
+            vector = to_coordinates(memory.matrix).T.astype(self.dtype)
+            vector, depths = self.support.restrict(vector), memory.depths.T.astype(self.dtype)
+            vector = tuple(vector) if self._unrolled else vector
+        elif self._unrolled:
+            vector = tuple(jnp.full(lanes, self.initial[i]) for i in self.support.live)
+        else:
+            vector = jnp.tile(self.support.restrict(self.initial[:, None]), (1, lanes))
+        return State(vector, None if self.unfed is None else rows.unstack(depths, vector))
+
+    def suspend(self, state: State, edge: Array) -> Memory:
+        matrices = self.expose(state, edge)
+        depths = jnp.zeros(matrices.shape[:2], self.dtype)
+        return Memory(matrices, depths if state.depths is None else rows.stack(state.depths).T)
+
+    def prepare(self, bins: Array) -> Array | None:
+        steps, bins = len(self.kraus), self.first + bins
+        if steps == 1:
+            return None
+        return bins % steps if self.cycle else jnp.minimum(bins, steps - 1)
+
+    def _weights(self, step: Any, vector: Rows, margin: int) -> tuple[Array, ...] | Array:
+        """The weight of each outcome. It is 0 where cancellation has left only rounding."""
+        chances = at_step(self.chances, 0 if step is None else step)
+        weights = chances(vector)
+        if not self.support.coherent:
+            return weights
+        sizes = Matrix(jnp.abs(chances.entries), None, chances.pattern)(rows.each(jnp.abs, vector))
+        limit = margin * _ROUNDING * float(jnp.finfo(self.dtype).eps)
+        return rows.each(lambda x, size: jnp.where(x > limit * size, x, 0), weights, sizes)
+
+    def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
+        (outcomes,) = outcome.counts
+        vector = self.maps.apply(0 if shared is None else shared, state.vector, outcomes)
+        weights = self._weights(shared, state.vector, 1)
+        labels = rows.down(np.arange(len(weights), dtype=np.int32), weights)
+        chosen = rows.each(
+            lambda x, label, found: jnp.where(label == found, x, 0),
+            weights,
+            labels,
+            rows.across(outcomes, weights),
+        )
+        weight = rows.total(chosen)
+        exponent = once(rows.binary_exponent(weight))
+        factor = jnp.where(once(weight > 0), rows.power_of_two(-exponent, self.dtype), 0)
+        after = state._replace(vector=rows.scale(vector, factor))
+        return after, rows.log_of_power(exponent, self.dtype)
+
+    def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
+        # The wider margin keeps rounding from drawing what `absorb` would forbid.
+        weights = forbid_derivative(self._weights(shared, state.vector, 2), _NO_DERIVATIVE)
+        return Outcome((), (choose(weights, noise.uniforms[0]),))
+
+    def settle(self, state: State) -> tuple[State, Array]:
+        support, depths = self.support, state.depths
+        forbidden = support.trace(state.vector) == 0
+        vector, log = self._normalise(state.vector)
+        if support.coherent or depths is not None:
+            vector = support.embed(vector)
+            vector = coordinates.repair(vector) if support.coherent else vector
+            if depths is not None:
+                vector, depths, shift = coordinates.hold_up(vector, depths, self.unfed)
+                log += shift
+            vector, more = self._normalise(support.restrict(vector))
+            log += more
+        return State(vector, depths), jnp.where(forbidden, -jnp.inf, log)
+
+    def _normalise(self, vector: Rows) -> tuple[Rows, Array]:
+        trace = self.support.trace(vector)
+        factor = 1 / jnp.where(trace == 0, 1.0, trace)
+        return rows.scale(vector, factor), -jnp.log(jnp.abs(factor))
+
+    def expose(self, state: State, edge: Array) -> Array:
+        return to_matrix(self.support.embed(rows.stack(state.vector)).T)
+
+    def signals(self, state: State, edge: Array) -> Array:
+        weights = self._weights(self.prepare(edge), state.vector, 1)
+        return rows.stack(weights).T
+
+    def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
+        shape = (self.support.dimension,) * 2
+        matrices = [as_matrix(each, "Each of `observables`") for each in observables]
+        if any(matrix.shape != shape for matrix in matrices):
+            raise ValueError(f"Each of `observables` must have the state's shape, {shape}.")
+        real = is_concrete(matrices) and all(is_hermitian(np.asarray(x)) for x in matrices)
+        stacked = array_module(matrices).asarray(matrices, complex_dtype(self.dtype))
+        return jax.tree.map(lambda x: x[:, self.support.indices], Readout.of(stacked, real))
+
+    def review(self, state: State, drawn: bool) -> Array:
+        return jnp.int32(Status.OK)
+
+    def linear_form(self) -> "DiscreteForm":
+        dimension, stepper = self.support.dimension, self
+        if not self.support.whole:  # an effect is not confined to the support of the states
+            whole = Support(dimension, tuple(range(dimension**2)))
+            tables, chances = maps.build(self.kraus, whole)
+            stepper = dataclasses.replace(self, maps=tables, chances=chances, support=whole)
+        closed = ~links(self.kraus).any(0)
+        closed = None if is_concrete(closed) and not closed.any() else closed
+        return DiscreteForm(stepper, Space((), dimension, stepper._unrolled, None, closed))
+
+
+class DiscreteForm(AbstractLinearForm):
+    stepper: DiscreteStepper
+    space: Space
+
+    def step(self, shared: Any, vectors: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        after = self.stepper.maps.apply(0 if shared is None else shared, vectors, *outcome.counts)
+        return after, jnp.zeros((), self.stepper.dtype)
+
+    def pack(self, state: State) -> tuple[Array, Array | None]:
+        return rows.stack(state.vector), None if state.depths is None else rows.stack(state.depths)
+
+    def unpack(self, vectors: Rows) -> State:
+        return State(vectors, None)
+
+    @property
+    def reviewed(self) -> bool:
+        return False
