@@ -8,9 +8,12 @@ from qhtjax.decision.inversion import ExactErrors, exact_error_probabilities
 from qhtjax.decision.likelihood_ratio import log_likelihood_ratio, posterior
 from qhtjax.decision.rules import Decision, bayes_threshold, decide, neyman_pearson_threshold
 from qhtjax.inference.filtering import Filtered, filter, log_likelihood
+from qhtjax.inference.retrofiltering import Retrofiltered, retrofilter
 from qhtjax.inference.riccati import riccati, steady_covariance
 from qhtjax.inference.simulation import Simulation, simulate
 from qhtjax.inference.streaming import Stream, StreamState, stream
+from qhtjax.models.adaptive.controllers import Controller, FiniteStateController
+from qhtjax.models.adaptive.detector import Adaptive
 from qhtjax.models.detectors import Counter, Heterodyne, Homodyne
 from qhtjax.models.gaussian.kalman_bucy import GaussianState
 from qhtjax.models.gaussian.model import GaussianModel
@@ -25,7 +28,9 @@ from qhtjax.status import Status
 
 __all__ = [
     "AbstractModel",
+    "Adaptive",
     "Chernoff",
+    "Controller",
     "Counter",
     "Decision",
     "ErrorProbabilities",
@@ -33,6 +38,7 @@ __all__ = [
     "ExactErrors",
     "ExactMap",
     "Filtered",
+    "FiniteStateController",
     "GaussianModel",
     "GaussianState",
     "Heterodyne",
@@ -40,6 +46,7 @@ __all__ = [
     "Modulated",
     "QuantumModel",
     "Record",
+    "Retrofiltered",
     "Simulation",
     "Splitting",
     "Status",
@@ -58,6 +65,7 @@ __all__ = [
     "operators",
     "posterior",
     "read_record",
+    "retrofilter",
     "riccati",
     "scenarios",
     "simulate",

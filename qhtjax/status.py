@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     STRONG_DERIVATIVE = enum.auto()
     NOT_CONVERGED = enum.auto()
     TOO_FEW_PARTICLES = enum.auto()
+    LOST_OVERLAP = enum.auto()
     TOO_MANY_STEPS = enum.auto()
     NO_STEADY_STATE = enum.auto()
     BREAKDOWN = enum.auto()
@@ -36,12 +37,15 @@ class Status(enum.IntEnum):
     TRUNCATED_OSCILLATOR = enum.auto()
     TOO_STIFF = enum.auto()
     TOO_MANY_COUNTS = enum.auto()
+    BAD_OUTCOME = enum.auto()
     BAD_RECORD = enum.auto()
     OUT_OF_COEFFICIENTS = enum.auto()
     BAD_TIME = enum.auto()
     BAD_PROBABILITY = enum.auto()
     BAD_EFFECT = enum.auto()
     BAD_UNOBSERVED = enum.auto()
+    DIFFERENT_CONTROLLERS = enum.auto()
+    BAD_MIXING = enum.auto()
     BAD_KRAUS = enum.auto()
     BAD_RATE = enum.auto()
     BAD_DISTRIBUTION = enum.auto()
@@ -79,6 +83,15 @@ _MESSAGES = {
     Status.TOO_FEW_PARTICLES: (
         "A few particles carry all the weight, so the result and its error bar cannot be trusted. "
         "Use more `particles`, and check that the model fits the record."
+    ),
+    Status.LOST_OVERLAP: (
+        "The past and the future of the record disagree so strongly that rounding would spoil the "
+        "smoothed state. Enable float64, and check that the model fits the record."
+    ),
+    Status.NO_FINITE_ENSEMBLE: (
+        '`method="ensemble"` needs constant unobserved counters that reset the state (for long '
+        "waits between clicks, raise `particles`), or a finite-state controller that keeps it on "
+        'an ensemble, with `initial` on that ensemble. Otherwise use `method="particles"`.'
     ),
     Status.TOO_MANY_STEPS: (
         "The Riccati equation could not be integrated. Check that the rates and the times use one "
@@ -130,6 +143,9 @@ _MESSAGES = {
         "A bin can hold more counts than the solver prepared for. Pass "
         "`solver=qht.Splitting(max_counts=n)` with a larger n, or use a smaller `dt`."
     ),
+    Status.BAD_OUTCOME: (
+        "The record holds an outcome that the model has no `kraus` for. Outcomes count from 0."
+    ),
     Status.BAD_RECORD: (
         "The record holds NaN, infinity, a count that is not a whole number from 0 up, or an "
         "increment above 1e6·√dt. Remove or repair those bins, and scale currents to unit noise."
@@ -150,6 +166,11 @@ _MESSAGES = {
         "The `unobserved` detectors must make up exactly what the model loses: its `dissipators`, "
         "and the share 1 - η of each of its detectors."
     ),
+    Status.DIFFERENT_CONTROLLERS: (
+        "One apparatus makes the record, so every hypothesis must run the same controller on the "
+        "same channels. Build the controller once, and give it to each `qht.Adaptive`."
+    ),
+    Status.BAD_MIXING: "Each matrix in a controller's `mixing` must be unitary.",
     Status.BAD_KRAUS: "The `kraus` operators are not complete: ΣK†K must be the identity.",
     Status.BAD_RATE: (
         "Jump rates and `click_rates` must be at least 0. In `rates`, the diagonal is ignored."
