@@ -1,0 +1,163 @@
+"""Independent populations of particles for each record of a batch, and their error bars."""
+
+import collections
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.engine.chunks import each_chunk, progress_bar
+from qhtjax.engine.loop import Schedule
+from qhtjax.engine.noise import check_key
+from qhtjax.engine.tuning import call, on_host
+from qhtjax.inference.unobserved.particles import AbstractGuide, History, run_population
+from qhtjax.status import Status, flag, python_integer, worst
+from qhtjax.tracing import compiled, forbid_derivative
+
+_FEWEST_EFFECTIVE = 8  # particles in a typical population, below which its bias rivals the error
+_MOST_NUMBERS = 2**31
+_WORK_A_CALL = 2**26
+_NO_DERIVATIVE = (
+    "A derivative through resampled particles would be wrong. Differentiate `qht.log_likelihood`, "
+    "`qht.filter` or `qht.retrofilter` instead."
+)
+
+
+class Census(NamedTuple):
+    """So many `populations`, of `size` particles each."""
+
+    populations: int
+    size: int
+
+    @classmethod
+    def of(cls, particles: Any, least: int) -> "Census":
+        particles = python_integer(particles, "particles", least=least)
+        populations = 32 if particles >= 4096 else 16
+        return cls(populations, -(-particles // populations))
+
+    @property
+    def particles(self) -> int:
+        return self.populations * self.size
+
+
+def run_populations(
+    make_guide: Callable[[Any, Any], AbstractGuide],
+    summarise: Callable[[Any, History, Census], tuple[Any, Array]],
+    common: Any,
+    members: Any,
+    *,
+    schedule: Schedule,
+    census: Census,
+    key: Array,
+    kept: int,
+    progress: bool,
+) -> tuple[Any, Array]:
+    """A summary and a `Status` for each record, along a first axis.
+
+    Args:
+        make_guide: Takes `common`, whose `.stepper` moves the particles, and one of `members`.
+        summarise: Takes `common` and the histories of one record's populations, stacked.
+        members: Arrays whose first axis runs over the records.
+        kept: About how many numbers a population keeps at each saved edge.
+    """
+    check_key(key)
+    _check_size(common.stepper.footprint * census.size, "Use fewer `particles`.")
+    _check_size(kept * census.populations * (schedule.segments + 1), "Raise `save_every`.")
+    common, members = _without_derivative((common, members))
+    count = len(jax.tree.leaves(members)[0])
+    if not on_host(common, members, key):
+        return compiled(_run_all)(make_guide, summarise, schedule, census, common, members, key)
+
+    work = census.size * schedule.bins * common.stepper.footprint
+    group = min(1 << max(_WORK_A_CALL // work, 1).bit_length() - 1, census.populations // 2)
+    groups = census.populations // group
+
+    def job(first: int) -> tuple[History, Array]:
+        index, population = divmod(first // census.size, census.populations)
+        member = jax.tree.map(lambda leaf: leaf[index], members)
+        numbers = np.arange(population, population + group, dtype=np.int32)
+        inputs = common, key, member, np.array(index, np.int32), numbers
+        return call(_run_group, make_guide, schedule, census.size, *inputs)
+
+    total, members = count * census.particles, jax.device_get(members)
+    with progress_bar(total, progress) as bar:
+        parts = each_chunk(job, total, group * census.size, bar)
+        summaries = [
+            compiled(_summarise)(summarise, common, list(itertools.islice(parts, groups)), census)
+            for _ in range(count)
+        ]
+        collections.deque(parts, 0)  # lets the workers end
+    return jax.tree.map(lambda *leaves: jnp.asarray(np.stack(leaves)), *summaries)
+
+
+def _check_size(numbers: int, fix: str) -> None:
+    if numbers > _MOST_NUMBERS:
+        raise ValueError(
+            f"The particles would hold about {numbers:.2g} numbers, and the limit is "
+            f"{_MOST_NUMBERS:.2g}. {fix}"
+        )
+
+
+def _without_derivative(tree: Any) -> Any:
+    def guard(leaf: Any) -> Any:
+        traced = isinstance(leaf, jax.core.Tracer)
+        return forbid_derivative(leaf, _NO_DERIVATIVE) if traced else leaf
+
+    return jax.tree.map(guard, tree)
+
+
+def _run_group(
+    make_guide: Callable,
+    schedule: Schedule,
+    size: int,
+    common: Any,
+    key: Array,
+    member: Any,
+    index: Array,
+    populations: Array,
+    tuned: bool = False,
+) -> tuple[History, Array]:
+    guide, key = make_guide(common, member), jax.random.fold_in(key, index)
+    return jax.lax.map(
+        lambda number: run_population(guide, schedule, size, jax.random.fold_in(key, number)),
+        populations,
+    )
+
+
+def _run_all(
+    make_guide: Callable,
+    summarise: Callable,
+    schedule: Schedule,
+    census: Census,
+    common: Any,
+    members: Any,
+    key: Array,
+) -> tuple[Any, Array]:
+    def one(numbered: tuple[Any, Array]) -> tuple[Any, Array]:
+        numbers = jnp.arange(census.populations, dtype=jnp.int32)
+        part = _run_group(make_guide, schedule, census.size, common, key, *numbered, numbers)
+        return _summarise(summarise, common, [part], census)
+
+    count = len(jax.tree.leaves(members)[0])
+    return jax.lax.map(one, (members, jnp.arange(count, dtype=jnp.int32)))
+
+
+def _summarise(summarise: Callable, common: Any, parts: list, census: Census) -> tuple[Any, Array]:
+    history, statuses = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
+    summary, status = summarise(common, history, census)
+    survived = jnp.isfinite(history.log_mass.rounded).all()
+    even = (history.concentration.mean(0) * _FEWEST_EFFECTIVE <= 1).all()
+    return summary, worst(
+        status, statuses.max(), flag(Status.TOO_FEW_PARTICLES, ~(survived & even))
+    )
+
+
+def standard_error(samples: Array) -> Array:
+    """Of the mean over populations; for complex values, that of both parts in quadrature."""
+    squares = (abs(samples - samples.mean(0, keepdims=True)) ** 2).sum(0)
+    return jnp.sqrt(squares / math.perm(len(samples), 2))

@@ -1,0 +1,37 @@
+"""What every method of smoothing starts from."""
+
+from typing import Any, NamedTuple
+
+from jax import Array
+
+from qhtjax.engine.loop import Schedule
+from qhtjax.inference.replay import Run
+from qhtjax.models.quantum.model import QuantumModel
+from qhtjax.records.record import Record
+from qhtjax.solvers.bin_map import Outcome
+
+
+class Task(NamedTuple):
+    """A model, its unobserved detectors, and a record.
+
+    Attributes:
+        run: The model as planned for `record`.
+        effects: `(records, bins + 1, d, d)`, of trace 1.
+        entropy: Whether the true states' entropy is wanted.
+    """
+
+    model: QuantumModel
+    unobserved: tuple[Any, ...]
+    record: Record
+    run: Run
+    effects: Array
+    schedule: Schedule
+    entropy: bool
+    solver: Any
+    progress: bool
+
+
+def observed_outcomes(run: Run) -> Outcome:
+    """For each channel, a `(records, bins)` array."""
+    currents, counts = run.source.increments / run.source.root_dt, run.source.counts
+    return Outcome(*(tuple(part.transpose(2, 0, 1)) for part in (currents, counts)))
