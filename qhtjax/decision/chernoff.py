@@ -9,9 +9,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from qhtjax.decision.errors import check_threshold
-from qhtjax.decision.estimates import Estimate
 from qhtjax.decision.minimum import minimise, parabola, stencil
 from qhtjax.decision.moments import Moment, Pair, gaussian_pair
+from qhtjax.engine.estimates import Estimate
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.status import worst
 from qhtjax.tracing import array_module, as_inexact, compiled, is_concrete

@@ -8,8 +8,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.decision.estimates import Estimate, proportion, weighted_sum
+from qhtjax.decision.estimates import proportion, weighted_sum
 from qhtjax.engine.chunks import progress_bar
+from qhtjax.engine.estimates import Estimate
 from qhtjax.engine.kernel import choose_backend
 from qhtjax.engine.monte_carlo import Tally, Test, count_errors
 from qhtjax.engine.noise import check_key

@@ -2,18 +2,10 @@
 
 import statistics
 
-import equinox as eqx
 import jax.numpy as jnp
 from jax import Array
 
-
-class Estimate(eqx.Module):
-    """A `value`, its `standard_error`, and the confidence interval from `low` to `high`."""
-
-    value: Array
-    standard_error: Array
-    low: Array
-    high: Array
+from qhtjax.engine.estimates import Estimate
 
 
 def proportion(events: Array, trials: Array, confidence: float) -> Estimate:

@@ -17,9 +17,9 @@ from jax import Array
 
 from qhtjax.decision.chernoff import LARGEST_THRESHOLD, certain
 from qhtjax.decision.errors import check_threshold
-from qhtjax.decision.estimates import Estimate
 from qhtjax.decision.minimum import Parabola, minimise
 from qhtjax.decision.moments import Moment, Pair, gaussian_pair
+from qhtjax.engine.estimates import Estimate
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, compiled

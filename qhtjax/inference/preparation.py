@@ -7,7 +7,7 @@ import jax
 import numpy as np
 
 from qhtjax.engine.loop import Schedule, Steppers
-from qhtjax.models.interface import AbstractModel, Clock
+from qhtjax.models.interface import AbstractModel, Clock, controllers_status
 from qhtjax.status import enforce, python_integer, worst
 from qhtjax.tracing import is_concrete
 
@@ -34,7 +34,7 @@ def plan_all(
         stepper if stepper.max_counts == most else plan(model, most)
         for model, stepper in zip(models, steppers, strict=True)
     ]
-    status = worst(*(stepper.status for stepper in steppers))
+    status = worst(controllers_status(*models), *(stepper.status for stepper in steppers))
     if throw and is_concrete(status):
         enforce(None, status)
     return tuple(steppers), status

@@ -14,14 +14,15 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Self
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from qhtjax.models.linear_form import AbstractLinearForm
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.status import Status, flag, python_number
-from qhtjax.tracing import real_dtype
+from qhtjax.status import Status, enforce, flag, python_number, worst
+from qhtjax.tracing import array_module, is_concrete, real_dtype
 
 LONGEST_BLOCK = 32  # bins between two calls to `settle`
 MOST_BINS = 2**31 - 2**10
@@ -208,6 +209,11 @@ class AbstractModel(eqx.Module):
         return 0
 
     @property
+    def controllers(self) -> tuple:
+        """What sets its detectors from the record, as a pytree. All hypotheses must share it."""
+        return ()
+
+    @property
     def channels(self) -> tuple[int, int]:
         """The number of currents and of counters."""
         return self.channel_kinds.count("current"), self.channel_kinds.count("counts")
@@ -254,7 +260,33 @@ def check_models(*models: Any) -> tuple[int, int]:
                 f"Hypotheses must have the same detectors' channels, but one has {first} and "
                 f"another {other}."
             )
+    if is_concrete(status := controllers_status(*models)):
+        enforce(None, status)
     return models[0].channels
+
+
+def controllers_status(*models: AbstractModel) -> Any:
+    """Whether hypotheses run the same controllers, as a `Status`."""
+    leaves, structure = jax.tree.flatten(models[0].controllers)
+    found = []
+    for model in models[1:]:
+        others, other = jax.tree.flatten(model.controllers)
+        if other != structure:
+            return np.int32(Status.DIFFERENT_CONTROLLERS)
+        found += [
+            flag(Status.DIFFERENT_CONTROLLERS, ~_equal(a, b))
+            for a, b in zip(leaves, others, strict=True)
+            if a is not b
+        ]
+    return worst(*found)
+
+
+def _equal(first: Any, second: Any) -> Any:
+    if not (eqx.is_array_like(first) and eqx.is_array_like(second)):
+        return np.bool_(not (eqx.is_array(first) or eqx.is_array(second)) and first == second)
+    xp = array_module(first, second)
+    with jax.numpy_dtype_promotion("standard"):
+        return xp.asarray(xp.array_equal(first, second))
 
 
 def check_testable(*models: Any) -> None:
