@@ -11,7 +11,13 @@ from typing import Any, ClassVar
 import equinox as eqx
 import numpy as np
 
-from qhtjax.models.modulated import AbstractOperatorSum, as_array, as_coefficient, as_operator
+from qhtjax.models.modulated import (
+    AbstractOperatorSum,
+    as_array,
+    as_coefficient,
+    as_operator,
+    as_sparse,
+)
 from qhtjax.status import Status, enforce, flag
 from qhtjax.tracing import array_module, is_concrete
 
@@ -34,6 +40,8 @@ def _setting(value: Any, name: str, status: Callable[[Any], Any]) -> Any:
 def _jump(operator: Any) -> Any:
     """An operator or, for a Gaussian model, the vector l of `L = l·x`."""
     name = "A detector's operator"
+    if (sparse := as_sparse(operator)) is not None:
+        return sparse
     if not isinstance(operator, AbstractOperatorSum) and not callable(operator):
         operator = as_array(operator, name)
         if operator.ndim == 1:

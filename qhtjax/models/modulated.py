@@ -8,11 +8,15 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+import scipy.sparse
 from jax import Array
 
+from qhtjax.solvers.formats import dense, from_column_bands, from_scipy
+from qhtjax.solvers.sparse import AbstractOperator
 from qhtjax.tracing import as_inexact, complex_dtype, is_concrete
 
 _ONE = np.ones(())
+_ALWAYS_DENSE = 16  # levels
 
 
 def as_array(value: Any, name: str) -> Any:
@@ -24,7 +28,24 @@ def as_array(value: Any, name: str) -> Any:
     return as_inexact(value, name)
 
 
+def as_sparse(value: Any) -> AbstractOperator | None:
+    """A large square matrix that SciPy, QuTiP or dynamiqs keeps sparse; else `None`."""
+    if isinstance(value, AbstractOperator):
+        return value
+    shape = getattr(value, "shape", ())
+    if len(shape) != 2 or shape[0] != shape[1] or shape[0] <= _ALWAYS_DENSE:
+        return None
+    if hasattr(value, "diags") and hasattr(value, "offsets"):
+        return from_column_bands(value.offsets, value.diags)
+    if hasattr(value, "full") and hasattr(value.data, "as_scipy"):
+        value = value.data.as_scipy()
+    return from_scipy(value) if scipy.sparse.issparse(value) else None
+
+
 def as_matrix(value: Any, name: str) -> Any:
+    """A square array or, for large sparse input, an `AbstractOperator`."""
+    if (sparse := as_sparse(value)) is not None:
+        return sparse
     nested = isinstance(value, list) and any(hasattr(part, "full") for part in value)
     if nested or (callable(value) and not hasattr(value, "full")):
         raise ValueError(
@@ -164,7 +185,7 @@ class Modulated(AbstractOperatorSum):
     """
 
     coefficient: Any
-    operator: Array
+    operator: Any
 
     def __init__(self, coefficient: Any, operator: Any) -> None:
         self.coefficient = as_coefficient(coefficient, "A `Modulated` coefficient")
@@ -208,6 +229,6 @@ def evaluate(operator: Any, time: Any, bin: Any, dtype: Any) -> Array:
     """The complex matrix of `operator` at `time`, which lies in `bin`."""
     dtype = complex_dtype(dtype)
     return sum(
-        sample(term.coefficient, time, bin, dtype) * jnp.asarray(term.operator).astype(dtype)
+        sample(term.coefficient, time, bin, dtype) * jnp.asarray(dense(term.operator)).astype(dtype)
         for term in terms(operator)
     )  # type: ignore[return-value]

@@ -18,6 +18,7 @@ from qhtjax.models.detectors import (
 from qhtjax.models.modulated import evaluate, map_matrices, sample, terms
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.generator import Generator
+from qhtjax.solvers.sparse import AbstractOperator, Banded, probes
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, complex_dtype
 
@@ -122,9 +123,20 @@ class MasterEquation(eqx.Module):
 
 def is_hermitian(matrix: Any) -> Any:
     """Compared element by element, so that one large frequency hides no fault in a small one."""
+    if isinstance(matrix, AbstractOperator):
+        return _is_hermitian_operator(matrix)
     size = abs(matrix) + abs(dagger(matrix))
     allowed = INPUT_TOLERANCE * size + 16 * jnp.finfo(matrix.dtype).eps * size.max()
     return (abs(matrix - dagger(matrix)) <= allowed).all()
+
+
+def _is_hermitian_operator(matrix: AbstractOperator) -> Any:
+    """A sparse one is compared row by row, and its diagonal on its own."""
+    outside = matrix - Banded.from_diagonal(matrix.diagonal)
+    excess = (outside - outside.dagger).apply(probes(matrix.dimension, 1, matrix.dtype))[:, 0]
+    rounding = 16 * jnp.finfo(matrix.dtype).eps * matrix.column_sums.max()
+    real = abs(matrix.diagonal.imag) <= INPUT_TOLERANCE * abs(matrix.diagonal) + rounding
+    return (real & (abs(excess) <= 2 * INPUT_TOLERANCE * outside.column_sums + rounding)).all()
 
 
 def finite_status(*arrays: Any) -> Any:

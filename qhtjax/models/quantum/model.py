@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from typing import Any
 
 import diffrax
+import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -11,11 +13,12 @@ from jax import Array
 from qhtjax.models.detectors import AbstractDetector, Homodyne
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
 from qhtjax.models.modulated import as_array, as_operator, terms
-from qhtjax.models.quantum import equation, planning
+from qhtjax.models.quantum import equation, routes
 from qhtjax.models.quantum.equation import MasterEquation
-from qhtjax.models.quantum.stepper import Memory
+from qhtjax.models.quantum.truncation import Truncated, as_truncated
 from qhtjax.models.quantum.variances import convert_variances
 from qhtjax.solvers.coordinates import to_coordinates, to_matrix
+from qhtjax.solvers.sparse import total
 from qhtjax.solvers.terms import Diffusion, Drift, refuse_counters
 from qhtjax.status import Status, enforce, flag
 from qhtjax.tracing import complex_dtype, is_concrete, real_dtype
@@ -26,13 +29,20 @@ class QuantumModel(AbstractModel):
 
     Its mean state follows `dρ/dt = -i[H, ρ] + Σ D[L]ρ`, summed over the operators of `detectors`
     and `dissipators`. An operator is a NumPy, JAX, SciPy sparse, QuTiP or dynamiqs matrix, or a sum
-    with `Modulated` terms.
+    with `Modulated` terms. Sparse and banded ones are applied as such.
+
+    States come back as density matrices, except that a model of more than 64 levels that loses
+    nothing gives kets: see `gives_kets`.
 
     Args:
         hamiltonian: H, with ħ = 1.
         initial: A ket or a density matrix.
         detectors: Any mix of `Homodyne`, `Heterodyne` and `Counter`.
         dissipators: The jump operators that nobody observes.
+        truncated: Where the space is cut off. A run is refused if enough weight gets there to move
+            ln Λ. By default, at the top of each oscillator that the operators reveal. `True` adds
+            the last level, a list of levels or a boolean mask names the top, and `False` says that
+            the system has no more levels.
 
     >>> from qhtjax.operators import ground, sigma_minus, sigma_x
     >>> atom = QuantumModel(
@@ -46,6 +56,7 @@ class QuantumModel(AbstractModel):
     initial: Array
     detectors: tuple[AbstractDetector, ...]
     dissipators: tuple[Any, ...]
+    truncated: Truncated = eqx.field(static=True)
 
     def __init__(
         self,
@@ -54,6 +65,7 @@ class QuantumModel(AbstractModel):
         initial: Any,
         detectors: Sequence[AbstractDetector] = (),
         dissipators: Sequence[Any] = (),
+        truncated: Any = None,
     ) -> None:
         self.hamiltonian = (
             None if hamiltonian is None else as_operator(hamiltonian, "`hamiltonian`")
@@ -66,6 +78,7 @@ class QuantumModel(AbstractModel):
         if not isinstance(dissipators, Sequence) and np.ndim(dissipators) != 3:
             raise ValueError("`dissipators` must be a list of operators.")
         self.dissipators = tuple(as_operator(each, "Each of `dissipators`") for each in dissipators)
+        self.truncated = as_truncated(truncated, len(initial) if initial.ndim else 0)
 
     def __check_init__(self) -> None:
         if not all(isinstance(detector, AbstractDetector) for detector in self.detectors):
@@ -83,7 +96,7 @@ class QuantumModel(AbstractModel):
                     f"{matrix.shape}. All must act on the same space."
                 )
             if is_concrete(matrix):
-                enforce(None, equation.finite_status(np.asarray(matrix)))
+                enforce(None, equation.finite_status(*jax.tree.leaves(matrix)))
         if is_concrete(self.initial):
             enforce(None, equation.state_status(self.initial))
         self._check_constant_hamiltonian()
@@ -93,10 +106,10 @@ class QuantumModel(AbstractModel):
         parts = () if self.hamiltonian is None else terms(self.hamiltonian)
         constant = all(not callable(p.coefficient) and not p.coefficient.ndim for p in parts)
         if parts and constant and is_concrete(parts):
-            total = sum(np.asarray(p.coefficient) * np.asarray(p.operator) for p in parts)
-            total = np.asarray(total, complex_dtype(real_dtype(*(p.operator for p in parts))))
-            enforce(None, equation.finite_status(total))
-            enforce(None, flag(Status.NOT_HERMITIAN, ~equation.is_hermitian(total)))
+            whole = total([p.coefficient * p.operator for p in jax.tree.map(np.asarray, parts)])
+            whole = whole.astype(complex_dtype(real_dtype(*(p.operator for p in parts))))
+            enforce(None, equation.finite_status(*jax.tree.leaves(whole)))
+            enforce(None, flag(Status.NOT_HERMITIAN, ~equation.is_hermitian(whole)))
 
     @classmethod
     def from_variances(
@@ -108,6 +121,7 @@ class QuantumModel(AbstractModel):
         hamiltonian: Any = None,
         initial: Any,
         dissipators: Sequence[Any] = (),
+        truncated: Any = None,
     ) -> "QuantumModel":
         """A model in the notation of Eq. 5 of Tsang's "Continuous Quantum Hypothesis Testing".
 
@@ -123,6 +137,7 @@ class QuantumModel(AbstractModel):
                 Homodyne(x, efficiency=e) for x, e in zip(measured, efficiencies, strict=True)
             ],
             dissipators=[*dissipators, *lost],
+            truncated=truncated,
         )
 
     @property
@@ -145,19 +160,29 @@ class QuantumModel(AbstractModel):
     def _matrices(self) -> list[Any]:
         return [term.operator for operator in self._equation.operators for term in terms(operator)]
 
-    def initial_state(self) -> Array:
-        return jnp.asarray(equation.as_density_matrix(self.initial), complex_dtype(self.dtype))
+    @property
+    def gives_kets(self) -> bool:
+        """Whether results hold kets: above 64 levels, from a ket, and with nothing lost.
 
-    def initial_memory(self) -> Memory:
-        state = self.initial_state()
-        return Memory(
-            state, jnp.eye(len(state), dtype=state.dtype), jnp.zeros(len(state), self.dtype)
-        )
+        That is, no `dissipators`, and efficiencies of 1 and dark rates of 0 that are not traced.
+        """
+        return routes.gives_kets(self._equation, self.initial)
+
+    def initial_state(self) -> Array:
+        return routes.initial_state(self._equation, self.initial, self.dtype)
+
+    def initial_memory(self) -> Any:
+        return routes.initial_memory(self.initial_state())
+
+    def resumed(self, memory: Any) -> "QuantumModel":
+        return eqx.tree_at(lambda model: model.initial, self, routes.resumed(self.initial, memory))
 
     def plan(
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool
     ) -> AbstractStepper:
-        return planning.plan(self._equation, self.initial, clock, solver, dtype, max_counts, draws)
+        return routes.plan(
+            self._equation, self.initial, clock, solver, dtype, max_counts, draws, self.truncated
+        )
 
     # The linear filtering equation df = 𝓛f dt + Σ 𝒞f dY, for diffrax. The likelihood is tr f.
 

@@ -18,6 +18,7 @@ from qhtjax.solvers.bin_map import Structure
 from qhtjax.solvers.coordinates import to_coordinates
 from qhtjax.solvers.counts import likely_counts, may_overflow
 from qhtjax.solvers.exact import ExactMap
+from qhtjax.solvers.formats import dense
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.stock import Stock
@@ -46,7 +47,7 @@ def plan(
     solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
     lengths = {len(x) for x in equation.coefficients if not callable(x) and x.ndim}
     status = worst(state_status(initial), clock.check_lengths(lengths))
-    equation = pin_functions(equation)
+    equation = pin_functions(equation).map_matrices(dense)
     powers = tuple(map(nilpotency, equation.current_operators))
     state, basis = as_density_matrix(initial), measurement_basis(equation)
     if basis is not None:

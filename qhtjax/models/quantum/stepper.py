@@ -18,6 +18,7 @@ from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.solvers import coordinates, rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
 from qhtjax.solvers.coordinates import dagger, functional, to_coordinates, to_matrix
+from qhtjax.solvers.formats import dense
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.status import Status, flag, worst
@@ -220,7 +221,7 @@ class QuantumStepper(AbstractStepper):
         shape = (self.structure.dimension,) * 2
         if not isinstance(observables, Sequence) and np.ndim(observables) != 3:
             raise ValueError("`observables` must be a list of operators.")
-        matrices = [as_matrix(each, "Each of `observables`") for each in observables]
+        matrices = [dense(as_matrix(each, "Each of `observables`")) for each in observables]
         if any(matrix.shape != shape for matrix in matrices):
             raise ValueError(
                 f"Each of `observables` must have the shape {shape}, as the state has."
