@@ -8,6 +8,7 @@ from typing import NamedTuple, Self
 import equinox as eqx
 from jax import Array
 
+from qhtjax.solvers.coordinates import trace
 from qhtjax.solvers.rows import Rows
 
 
@@ -73,6 +74,10 @@ class AbstractBinMap(eqx.Module):
     @abc.abstractmethod
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         """An outcome distributed as `state` predicts."""
+
+    def weight(self, state: Rows) -> Array:
+        """The total probability in `state`."""
+        return trace(state)
 
     def pruned(self) -> Self:
         """The same concrete map, without the work that its values make needless."""

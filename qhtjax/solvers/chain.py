@@ -64,23 +64,33 @@ class Chain(AbstractBinMap):
         return max(stage.footprint for stage in self.forward)
 
 
-def split(generator: Generator, structure: Structure, taylor: Taylor) -> Chain:
+def split(
+    generator: Generator,
+    structure: Structure,
+    taylor: Taylor,
+    *,
+    groups: list[list[AbstractStage]] | None = None,
+    counts: AbstractStage | None = None,
+) -> Chain:
     """The chain for one step of `generator`.
 
     Each detector of currents has its own stages. The rest, with the clicks, is solved exactly.
+    `groups` replaces the stages of the currents, and `counts` that of the clicks.
     """
     rest = generator.flow(currents=False, clicks=False)
     measured = generator.measured
-    groups = measure_all(measured, structure)
     ends: list[AbstractStage] = []
     order_matters = _order_matters(measured, np.array(structure.detectors))
+    order_matters |= groups is not None
+    groups = measure_all(measured, structure) if groups is None else list(groups)
     if structure.counters:
-        clicks, most = generator.clicks, structure.max_counts
-        if structure.tabulate:
-            groups.insert(len(groups) // 2, [tabulated_counts(rest, clicks, most)])
-        else:
+        most = structure.max_counts
+        if counts is None and structure.tabulate:
+            counts = tabulated_counts(rest, generator.clicks, most)
+        elif counts is None:
             longer = Taylor(taylor.steps, taylor.order + 2 * most)
-            groups.insert(len(groups) // 2, [DirectCountsStage(rest, clicks, longer, most)])
+            counts = DirectCountsStage(rest, generator.clicks, longer, most)
+        groups.insert(len(groups) // 2, [counts])
         order_matters = jnp.array(True)
     elif groups:
         ends = [FlowStage(rest.times(0.5), taylor)]

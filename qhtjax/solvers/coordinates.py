@@ -90,6 +90,15 @@ def rescale(state: Rows) -> tuple[Rows, Array]:
     return rows.scale(state, factor), -jnp.log(jnp.abs(factor))  # as rounded, to leave no bias
 
 
+def bring_into_range(state: Rows, weight: Array) -> tuple[Rows, Array]:
+    """`rescale` by a given `weight`, which is held constant.
+
+    That keeps a map linear under transposition, where terms that cancel would drown small ones.
+    """
+    factor = 1 / jnp.where(weight == 0, 1.0, jax.lax.stop_gradient(weight))
+    return rows.scale(state, factor), -jnp.log(jnp.abs(factor))
+
+
 def relative_weights(log_weights: Rows, masses: Rows) -> tuple[Rows, Array]:
     """`exp(log_weights - shift)` and `shift`, chosen so that no weighted mass is lost.
 

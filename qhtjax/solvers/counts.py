@@ -21,6 +21,7 @@ from qhtjax.solvers.stages import AbstractStage, Taylor
 from qhtjax.tracing import forbid_derivative, once
 
 NEGLIGIBLE = 1e-10  # a chance of more counts in one bin that is below the noise's resolution
+MOST_DIRECT_COUNTS = 32  # in a bin, for a system too large for a table
 _FEW = 8  # with no more maps than this, applying all of them beats looking one up
 
 _NO_DERIVATIVE = (
@@ -36,6 +37,32 @@ def likely_counts(mean: float) -> int:
     while scipy.special.gammainc(counts + 1, mean) > NEGLIGIBLE:
         counts += 1 + counts // 16
     return counts
+
+
+def count_limit(
+    asked: int | None,
+    given: int | None,
+    draws: bool,
+    clicks: float | None,
+    counters: int,
+    tabulate: bool,
+) -> int:
+    """The most counts in a bin to prepare for. `clicks` bounds their mean, if that is known."""
+    if not counters:
+        return 0
+    limit = max(asked or 1, given or 1)
+    if not asked and draws and clicks is not None:
+        limit = max(limit, likely_counts(clicks))
+    elif not asked and (draws or given is None):
+        budget = 256 if tabulate else 8
+        fitting = (n for n in range(2, 33) if math.comb(n + counters, n) <= budget)
+        limit = max(limit, 2, *fitting)
+    if not tabulate and limit > MOST_DIRECT_COUNTS:
+        raise ValueError(
+            f"A bin may hold {limit} counts, and the limit for a system this large is "
+            f"{MOST_DIRECT_COUNTS}. Use a smaller `dt`."
+        )
+    return limit
 
 
 def may_overflow(mean: Array, max_counts: int) -> Array:

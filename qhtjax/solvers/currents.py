@@ -63,7 +63,7 @@ def _moments(operator: Array, effect: Array) -> Matrix:
     return Matrix(functional(jnp.stack([effect, lift(effect), lift(lift(effect))])))
 
 
-def _matched_normal(moments: Rows, normal: Array) -> Array:
+def matched_normal(moments: Rows, normal: Array) -> Array:
     """A Gaussian outcome with the bin's own mean and variance: second order, and smooth."""
     inverse = 1 / moments[0]
     mean = rows.component(moments, 1) * inverse
@@ -128,7 +128,7 @@ class DiagonalStage(AbstractStage):
         return coordinates.conjugate_by_diagonal(state, sizes, phases), 2 * shift
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
-        value = _matched_normal(self.moments(state), noise.normals[self.channel])
+        value = matched_normal(self.moments(state), noise.normals[self.channel])
         if self.mixture is not None:
             value = self.mixture.draw(populations(state), noise, self.channel, value)
         return _with_current(outcome, self.channel, value)
@@ -159,7 +159,7 @@ class NilpotentStage(AbstractStage):
         return state if change is None else rows.add(change, state), None
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
-        value = _matched_normal(self.moments(state), noise.normals[self.channel])
+        value = matched_normal(self.moments(state), noise.normals[self.channel])
         return _with_current(outcome, self.channel, value)
 
     def pruned(self) -> "NilpotentStage":
@@ -233,7 +233,7 @@ class GeneralStage(AbstractStage):
         return result.T, 2 * shift
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
-        value = _matched_normal(self.moments(state), noise.normals[self.channel])
+        value = matched_normal(self.moments(state), noise.normals[self.channel])
         if self.strong is not None:
             basis = self.strong.eigenvectors
             weights = populations(coordinates.act(lambda x: dagger(basis) @ x @ basis, state))
@@ -292,7 +292,7 @@ def _square(matrices: Array, times: Array) -> tuple[Array, Array]:
     )[:2]
 
 
-def _fixed_factors(operators: Array) -> tuple[NearIdentity, NearIdentity, list[Array]]:
+def fixed_factors(operators: Array) -> tuple[NearIdentity, NearIdentity, list[Array]]:
     """The factors of M before and after the `exp(uL)`, and the mean effect of what follows each."""
     damping = -(dagger(operators) @ operators).sum(0, keepdims=True) / 4
     together = jax.lax.map(exponential, jnp.concatenate([damping, -operators @ operators / 2]))
@@ -323,7 +323,7 @@ def measure(measured: Array, channels: range, structure: Structure) -> list[Abst
     nilpotency = structure.nilpotency[channels.start]
     strong = jnp.array(False) if nilpotency else jax.vmap(is_strong)(operators).any()
     weak = jnp.where(strong, 0, operators)
-    before, after, effects = _fixed_factors(weak)
+    before, after, effects = fixed_factors(weak)
     stages: list[AbstractStage] = [ConjugationStage(before)]
     for index, channel in enumerate(channels):
         matrix, moments = operators[index], _moments(weak[index], effects[index])

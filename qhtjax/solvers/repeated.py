@@ -12,7 +12,7 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome, Structure
-from qhtjax.solvers.coordinates import rescale
+from qhtjax.solvers.coordinates import bring_into_range, trace
 from qhtjax.solvers.currents import measure
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.stages import AbstractStage, Stages, run_stages, tabulate
@@ -36,7 +36,7 @@ class RepeatedStage(AbstractStage):
         self, state: Rows, outcome: Outcome, noise: Noise | None
     ) -> tuple[Rows, Array, Outcome]:
         def step(vectors: Rows, inputs: Any) -> tuple[Rows, Any]:
-            vectors, scale = rescale(vectors)
+            vectors, scale = bring_into_range(vectors, trace(vectors))
             after, log, outcome = run_stages(inputs[0], vectors, *inputs[1:])
             return rows.conform(after, vectors), (scale + log, outcome)
 

@@ -11,7 +11,7 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.coordinates import act, rescale, superoperator, trace
+from qhtjax.solvers.coordinates import act, bring_into_range, superoperator, trace
 from qhtjax.solvers.generator import Flow
 from qhtjax.solvers.near_identity import NearIdentity, exponential, taylor_change
 from qhtjax.solvers.rows import Matrix, Rows
@@ -63,7 +63,7 @@ def run_stages(
     for stage in stages:
         reach += stage.reach
         if reach > FULL_REACH:
-            state, log = rescale(state)
+            state, log = bring_into_range(state, trace(state))
             logs.append(log)
             reach = stage.reach
         if noise is not None:

@@ -19,7 +19,7 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
-from qhtjax.solvers.coordinates import NO_WEIGHT, relative_weights, rescale, trace
+from qhtjax.solvers.coordinates import NO_WEIGHT, bring_into_range, relative_weights
 from qhtjax.solvers.counts import count_powers
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.series import rank
@@ -123,6 +123,9 @@ class Substeps(AbstractBinMap):
     def _step(self, index: Any) -> AbstractBinMap:
         return jax.tree.map(lambda leaf: leaf[index], self.step) if self.varies else self.step
 
+    def weight(self, state: Rows) -> Array:
+        return self._step(0).weight(state)
+
     def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         lattice, vectors = self.lattice, rows.stack(state)
         size, lanes = vectors.shape
@@ -145,11 +148,11 @@ class Substeps(AbstractBinMap):
             )
             before = rows.unstack(nodes[0][:, edges.sources].reshape(size, -1), state)
             after, logs = self._step(index).absorb(before, part)
-            after, scales = rescale(after)
+            after, scales = bring_into_range(after, self.weight(after))
             logs += scales
             logs += flat(nodes[1][edges.sources] + edges.log_weights[..., None].astype(logs.dtype))
             weights, shift = relative_weights(
-                logs.reshape(ways, -1), trace(after).reshape(ways, -1)
+                logs.reshape(ways, -1), self.weight(after).reshape(ways, -1)
             )
             merged = (rows.stack(after).reshape(size, ways, -1) * weights[None]).sum(1)
             return merged.reshape(size, count, lanes), shift.reshape(count, lanes)
@@ -172,7 +175,8 @@ class Substeps(AbstractBinMap):
         def step(vectors: Array, inputs: tuple[Array, Noise]) -> tuple[Array, Outcome]:
             current, fine = rows.unstack(vectors, state), self._step(inputs[0])
             outcome = fine.draw(current, inputs[1])
-            return rows.stack(rescale(fine.absorb(current, outcome)[0])[0]), outcome
+            after = fine.absorb(current, outcome)[0]
+            return rows.stack(rows.scale(after, 1 / self.weight(after))), outcome
 
         steps = self.lattice.steps
         parts = jax.lax.scan(step, rows.stack(state), (jnp.arange(steps), noise))[1]

@@ -1,7 +1,6 @@
 """Choosing how to run a quantum model: basis, representation, sub-steps and table sizes."""
 
 import dataclasses
-import math
 from functools import partial
 from typing import Any
 
@@ -16,7 +15,7 @@ from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilp
 from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.solvers.bin_map import Structure
 from qhtjax.solvers.coordinates import to_coordinates
-from qhtjax.solvers.counts import likely_counts, may_overflow
+from qhtjax.solvers.counts import count_limit, may_overflow
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.formats import dense
 from qhtjax.solvers.solver import AbstractBinSolver
@@ -29,7 +28,6 @@ from qhtjax.tracing import array_module, compiled, is_concrete, now, run_once
 _TABULATED = 16  # levels up to which maps are matrices
 _TABULATED_EACH_BIN = 6  # the same for maps that are rebuilt in every bin
 _ALL_LEVELS_MATTER = 6  # above this, the step is judged on the states that the run visits
-_MOST_DIRECT_COUNTS = 32
 _MARGIN = 1.25  # for the states that a run visits being other than the typical one
 
 
@@ -41,15 +39,20 @@ def plan(
     dtype: Any,
     max_counts: int | None,
     draws: bool,
+    *,
+    traced_basis: bool = True,
 ) -> QuantumStepper:
-    """See `AbstractModel.plan`. Traced leaves are taken as general; concrete ones specialise."""
+    """See `AbstractModel.plan`. Traced leaves are taken as general; concrete ones specialise.
+
+    Without `traced_basis`, the state is rotated only into a basis that is concrete.
+    """
     solver = Splitting() if solver is None else solver
     solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
     lengths = {len(x) for x in equation.coefficients if not callable(x) and x.ndim}
     status = worst(state_status(initial), clock.check_lengths(lengths))
     equation = pin_functions(equation).map_matrices(dense)
     powers = tuple(map(nilpotency, equation.current_operators))
-    state, basis = as_density_matrix(initial), measurement_basis(equation)
+    state, basis = as_density_matrix(initial), measurement_basis(equation, traced_basis)
     if basis is not None:
         equation, state = equation.map_matrices(lambda x: rotate(x, basis)), rotate(state, basis)
 
@@ -68,7 +71,8 @@ def plan(
     limit = _TABULATED_EACH_BIN if equation.varies else _TABULATED
     tabulate = equation.dimension <= (_TABULATED if isinstance(solver, ExactMap) else limit)
     counters = len(equation.counters)
-    max_counts = _count_limit(solver.max_counts, max_counts, draws, known, counters, tabulate)
+    clicks = None if known is None else float(known.clicks)
+    max_counts = count_limit(solver.max_counts, max_counts, draws, clicks, counters, tabulate)
     if draws and counters:
         status = worst(
             status, flag(Status.TOO_MANY_COUNTS, may_overflow(survey.clicks, max_counts))
@@ -94,7 +98,7 @@ def plan(
                 run_once(_typical_error, timeline, coordinates, clock.bins)
             )
         survey = dataclasses.replace(survey, error=error)
-    solver, survey = _resolve(solver, survey, timeline, structure, known is not None)
+    solver, survey = resolve(solver, survey, timeline, structure, known is not None)
     status = worst(status, solver.status(survey, structure))
     if equation.has_functions:
         status = worst(status, clock.check_resolution())
@@ -108,7 +112,7 @@ def plan(
     support = np.flatnonzero(coordinates) if sparse else range(state.size)
     resumed = clock.piece and equation.varies  # earlier bins may have mixed the state
     strong = survey.strong & isinstance(solver, Splitting)
-    unfed, block = _depths(survey, structure, draws)
+    unfed, block = depths(survey, structure, draws)
     return QuantumStepper(
         timeline=timeline,
         maps=maps,
@@ -132,7 +136,7 @@ def _typical_error(timeline: Timeline, initial: Any, bins: Any) -> Any:
     return timeline.survey(timeline.typical_state(initial, bins))[0].error
 
 
-def _resolve(
+def resolve(
     solver: AbstractBinSolver, survey: Survey, timeline: Timeline, structure: Structure, known: bool
 ) -> tuple[AbstractBinSolver, Survey]:
     """Fill in the solver's settings. Finer steps may reveal more of a function of time."""
@@ -151,7 +155,7 @@ def _resolve(
         steps = resolved.steps
 
 
-def _depths(survey: Survey, structure: Structure, draws: bool) -> tuple[Any, int]:
+def depths(survey: Survey, structure: Structure, draws: bool) -> tuple[Any, int]:
     """The levels whose populations only the record can revive, and the bins between checks."""
     if draws or structure.dimension == 1 or (is_concrete(survey.fed) and survey.fed.all()):
         return None, LONGEST_BLOCK
@@ -173,29 +177,3 @@ def _stays_pure(state: Any, survey: Survey, solver: Any, structure: Structure, d
     if is_concrete(pure) and not pure:
         return None
     return pure.astype(dtype).reshape(1)
-
-
-def _count_limit(
-    asked: int | None,
-    given: int | None,
-    draws: bool,
-    survey: Survey | None,
-    counters: int,
-    tabulate: bool,
-) -> int:
-    """The most counts in a bin to prepare for."""
-    if not counters:
-        return 0
-    limit = max(asked or 1, given or 1)
-    if not asked and draws and survey is not None:
-        limit = max(limit, likely_counts(float(survey.clicks)))
-    elif not asked and (draws or given is None):
-        budget = 256 if tabulate else 8
-        fitting = (n for n in range(2, 33) if math.comb(n + counters, n) <= budget)
-        limit = max(limit, 2, *fitting)
-    if not tabulate and limit > _MOST_DIRECT_COUNTS:
-        raise ValueError(
-            f"A bin may hold {limit} counts, and the limit for a system this large is "
-            f"{_MOST_DIRECT_COUNTS}. Use a smaller `dt`."
-        )
-    return limit

@@ -37,7 +37,7 @@ def nilpotency(operator: Any) -> int:
     return 0
 
 
-def measurement_basis(equation: MasterEquation) -> Any:
+def measurement_basis(equation: MasterEquation, may_be_traced: bool = True) -> Any:
     """The eigenvectors of the first normal operator behind a current, unless it is diagonal.
 
     In that basis its measurement is elementwise, and small populations keep their precision.
@@ -47,21 +47,24 @@ def measurement_basis(equation: MasterEquation) -> Any:
         return None
     single = [parts[0].operator for parts in map(terms, operators) if len(parts) == 1]
     for operator in single:
-        if is_concrete(operator):
-            given = np.asarray(operator)
-            matrix = given.astype(np.promote_types(given.dtype, float))
-            if np.array_equal(matrix, dagger(matrix)):
-                return np.linalg.eigh(matrix)[1]
-            triangle, basis = scipy.linalg.schur(matrix, output="complex")
-            if is_diagonal(_without_rounding(triangle, given.dtype)):
-                return basis
+        if is_concrete(operator) and (basis := eigenbasis(np.asarray(operator))) is not None:
+            return basis
     traced = [x.astype(complex_dtype(real_dtype(*single))) for x in single if not is_concrete(x)]
-    if not traced:
+    if not traced or not may_be_traced:
         return None
     bases, helps = jax.vmap(_traced_basis)(jax.lax.stop_gradient(jnp.stack(traced)))
     return jnp.where(
         helps.any(), bases[helps.argmax()], jnp.eye(equation.dimension, dtype=bases.dtype)
     )
+
+
+def eigenbasis(given: np.ndarray) -> np.ndarray | None:
+    """The eigenvectors of a concrete matrix, if it is normal."""
+    matrix = given.astype(np.promote_types(given.dtype, float))
+    if np.array_equal(matrix, dagger(matrix)):
+        return np.linalg.eigh(matrix)[1]
+    triangle, basis = scipy.linalg.schur(matrix, output="complex")
+    return basis if is_diagonal(_without_rounding(triangle, given.dtype)) else None
 
 
 @full_precision
