@@ -12,9 +12,14 @@ from qhtjax.inference.retrofiltering import Retrofiltered, retrofilter
 from qhtjax.inference.riccati import riccati, steady_covariance
 from qhtjax.inference.simulation import Simulation, simulate
 from qhtjax.inference.streaming import Stream, StreamState, stream
+from qhtjax.inference.unobserved.result import SmoothedQuantum, purity
 from qhtjax.models.adaptive.controllers import Controller, FiniteStateController
 from qhtjax.models.adaptive.detector import Adaptive
+from qhtjax.models.classical.axis import Axis
+from qhtjax.models.classical.diffusion import DiffusionModel
+from qhtjax.models.classical.markov import MarkovModel
 from qhtjax.models.detectors import Counter, Heterodyne, Homodyne
+from qhtjax.models.discrete.model import DiscreteModel
 from qhtjax.models.gaussian.kalman_bucy import GaussianState
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel
@@ -29,10 +34,13 @@ from qhtjax.status import Status
 __all__ = [
     "AbstractModel",
     "Adaptive",
+    "Axis",
     "Chernoff",
     "Controller",
     "Counter",
     "Decision",
+    "DiffusionModel",
+    "DiscreteModel",
     "ErrorProbabilities",
     "Estimate",
     "ExactErrors",
@@ -43,11 +51,13 @@ __all__ = [
     "GaussianState",
     "Heterodyne",
     "Homodyne",
+    "MarkovModel",
     "Modulated",
     "QuantumModel",
     "Record",
     "Retrofiltered",
     "Simulation",
+    "SmoothedQuantum",
     "Splitting",
     "Status",
     "Stream",
@@ -64,6 +74,7 @@ __all__ = [
     "neyman_pearson_threshold",
     "operators",
     "posterior",
+    "purity",
     "read_record",
     "retrofilter",
     "riccati",

@@ -25,11 +25,13 @@ class Status(enum.IntEnum):
     NOT_CONVERGED = enum.auto()
     TOO_FEW_PARTICLES = enum.auto()
     LOST_OVERLAP = enum.auto()
+    NO_FINITE_ENSEMBLE = enum.auto()
     TOO_MANY_STEPS = enum.auto()
     NO_STEADY_STATE = enum.auto()
     BREAKDOWN = enum.auto()
     DIVERGED = enum.auto()
     TOO_LATE = enum.auto()
+    COARSE_CIRCLE = enum.auto()
     COARSE_GRID = enum.auto()
     TOO_COARSE = enum.auto()
     TRUNCATED_GRID = enum.auto()
@@ -45,9 +47,12 @@ class Status(enum.IntEnum):
     BAD_EFFECT = enum.auto()
     BAD_UNOBSERVED = enum.auto()
     DIFFERENT_CONTROLLERS = enum.auto()
+    NOT_AN_ENSEMBLE = enum.auto()
+    BAD_KETS = enum.auto()
     BAD_MIXING = enum.auto()
     BAD_KRAUS = enum.auto()
     BAD_RATE = enum.auto()
+    BAD_DIFFUSION = enum.auto()
     BAD_DISTRIBUTION = enum.auto()
     BAD_DARK_RATE = enum.auto()
     BAD_EFFICIENCY = enum.auto()
@@ -114,6 +119,10 @@ _MESSAGES = {
         "At times this large, float32 cannot tell one bin from the next, so a function of time "
         "would be wrong. Count time from a later origin, give an array over bins, or use float64."
     ),
+    Status.COARSE_CIRCLE: (
+        "The density on the circle strays from the filtered state. Give `qht.FokkerPlanck` more "
+        "`points`; for observed currents, use a smaller `dt`."
+    ),
     Status.COARSE_GRID: (
         "The grid is too coarse for the density on it. Give each `qht.Axis` more `points`, or "
         "start from a wider `initial`."
@@ -166,6 +175,11 @@ _MESSAGES = {
         "The `unobserved` detectors must make up exactly what the model loses: its `dissipators`, "
         "and the share 1 - η of each of its detectors."
     ),
+    Status.BAD_KETS: "Each of `states` must be a finite ket that is not zero.",
+    Status.NOT_AN_ENSEMBLE: (
+        "No local oscillators keep the system on these `states`, in this order. Get states from "
+        "`qht.find_ensembles`, or raise `tolerance` to accept the closest fit."
+    ),
     Status.DIFFERENT_CONTROLLERS: (
         "One apparatus makes the record, so every hypothesis must run the same controller on the "
         "same channels. Build the controller once, and give it to each `qht.Adaptive`."
@@ -175,9 +189,13 @@ _MESSAGES = {
     Status.BAD_RATE: (
         "Jump rates and `click_rates` must be at least 0. In `rates`, the diagonal is ignored."
     ),
+    Status.BAD_DIFFUSION: (
+        "`diffusion` is the covariance of the noise in unit time: everywhere on the grid it must "
+        "be symmetric, with no negative eigenvalue."
+    ),
     Status.BAD_DISTRIBUTION: (
         "`initial` is not a distribution. Give probabilities from 0 up that sum to 1 or, on a "
-        "grid, a density that is nowhere negative and not zero everywhere."
+        "grid, a point inside it or a density that is nowhere negative and not zero everywhere."
     ),
     Status.BAD_DARK_RATE: "A `dark_rate` must be at least 0.",
     Status.BAD_EFFICIENCY: "An `efficiency` must lie in [0, 1].",

@@ -1,0 +1,1 @@
+"""Classical hypotheses: a hidden Markov chain, or a hidden diffusion on a grid."""

@@ -1,0 +1,248 @@
+"""Choosing the map of a bin for a classical model."""
+
+import dataclasses
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.models.classical import motion as moving
+from qhtjax.models.classical.guard import Guard
+from qhtjax.models.classical.motion import known
+from qhtjax.models.classical.process import Process
+from qhtjax.models.classical.stepper import ClassicalStepper
+from qhtjax.models.interface import LONGEST_BLOCK, Clock, NoiseShape
+from qhtjax.models.linear_form import Space
+from qhtjax.solvers.bin_map import AbstractBinMap
+from qhtjax.solvers.classical.counted import Counted
+from qhtjax.solvers.classical.emission import Emission
+from qhtjax.solvers.classical.midpoint import Midpoint, midpoint_errors, strengths
+from qhtjax.solvers.classical.paths import Frame, sum_paths
+from qhtjax.solvers.classical.transport import AbstractMotion, Jumps
+from qhtjax.solvers.classical.zakai import StockStep
+from qhtjax.solvers.counts import count_limit, count_powers, may_overflow
+from qhtjax.solvers.exact import ExactMap
+from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver
+from qhtjax.solvers.splitting import Splitting
+from qhtjax.solvers.stock import LARGEST_STEP, Stock
+from qhtjax.solvers.substeps import Lattice, Substeps
+from qhtjax.solvers.terms import refuse_counters
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import compiled, is_concrete, now, run_once
+
+_UNROLLED = 4  # states up to which a state is a tuple of scalars
+_FEW = 8  # states up to which the exact maps are cheap
+_INTERVALS = 16  # of a lattice of paths, for each of the solver's `substeps`
+_CHEAP, _MOST = 2**15, 2**22  # numbers in the map of a bin
+_MOST_PRODUCTS = 2**33  # in one doubling of a lattice
+_TABLE = 2**27  # the same, for a table of counts
+_PEAK = 10  # how far above the tolerance the error may be for a moment
+
+
+class Survey(eqx.Module):
+    """How hard a bin is. All is in the units of one bin.
+
+    Attributes:
+        errors: `midpoint_errors` from each node, and `error` their typical mean.
+        jump: The same error, in a bin that holds the chain's largest jump.
+        clicks: The largest mean count.
+        swing: About the most nats by which one bin changes the odds of two nodes.
+        lengths: Of the axes of a lattice of paths.
+        classes: See `AbstractHiddenStepper`.
+    """
+
+    errors: Array
+    error: Array
+    jump: Array
+    clicks: Array
+    swing: Array
+    norm: Array
+    lengths: Array
+    classes: Array | None
+    status: Array
+
+
+@dataclasses.dataclass(frozen=True)
+class Route:
+    """The kind of map: "midpoint", "counted", "paths" on a `lattice`, or a stock `solver`'s."""
+
+    kind: str
+    lattice: tuple[int, ...] = ()
+    substeps: int = 1
+    solver: Any = None
+
+
+def plan(
+    process: Process, points: Any, clock: Clock, solver: Any, max_counts: int | None, draws: bool
+) -> ClassicalStepper:
+    """See `AbstractModel.plan`."""
+    solver = Splitting() if solver is None else solver
+    solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
+    currents, counters = (x.shape[1] for x in (process.emission.signals, process.emission.means))
+    dt = np.asarray(clock.dt, process.initial.dtype)
+    steps, status = moving.implicit_steps(process, dt, getattr(solver, "taylor_steps", None))
+    traced = not is_concrete(process)
+    run: Any = (lambda f, *args: compiled(f)(*args)) if steps else run_once
+    with now(not traced):
+        found = run(_survey, process, dt, clock.bins, steps)
+    seen = known(found)
+    survey = found if seen is None else seen
+    status = worst(status, process.status, survey.status)
+    if is_concrete(status) and status:
+        seen = None  # its numbers mean nothing
+
+    clicks = None if seen is None else float(seen.clicks)
+    max_counts = count_limit(solver.max_counts, max_counts, draws, clicks, counters, True)
+    if draws and counters:
+        overflows = may_overflow(survey.clicks, max_counts)
+        status = worst(status, flag(Status.TOO_MANY_COUNTS, overflows))
+    tolerance = getattr(solver, "tolerance", TOLERANCE)
+    route = _route(process, solver, seen, traced, max_counts, tolerance)
+    status = worst(status, flag(Status.TOO_COARSE, _too_coarse(route, survey, process, tolerance)))
+
+    emission = dataclasses.replace(process.emission, max_counts=max_counts)
+    with now(not traced):
+        maps = run(_build, process.motion, emission, dt, route, steps)
+    coarseness = survey.errors / (_PEAK * tolerance * route.substeps**2) if steps else None
+    classes = survey.classes
+    if draws or (classes is not None and not traced and not classes.any()):
+        classes = None
+    xp = jnp if traced else np
+    return ClassicalStepper(
+        maps=maps,
+        space=Space(process.shape, None, not process.on_grid and process.nodes <= _UNROLLED),
+        initial=process.initial,
+        points=points,
+        rates=xp.concatenate([emission.signals, emission.means], 1).T,
+        guard=Guard.of(process, coarseness),
+        classes=classes,
+        status=status,
+        block=LONGEST_BLOCK if classes is None else held_block(seen and float(seen.swing)),
+        noise_shape=NoiseShape(currents, 1 + counters, route.substeps),
+        max_counts=max_counts,
+    )
+
+
+def held_block(swing: float | None) -> int:
+    """The bins after which a class that is held up must be looked at again."""
+    if swing is None:
+        return 4
+    return 2 ** int(np.log2(np.clip(16 / max(swing, 1e-3), 1, LONGEST_BLOCK)))
+
+
+def _survey(process: Process, dt: Array, bins: Array, steps: int) -> Survey:
+    process = jax.lax.stop_gradient(process)
+    motion, emission = process.motion.per_step(dt), process.emission.per_step(dt)
+    values, zero = strengths(emission), jnp.zeros((), dt.dtype)
+    errors = midpoint_errors(moving.transport(motion, steps), values)
+    jump, classes = zero, None
+    if isinstance(motion, Jumps):
+        squares = ((values[:, None] - values[None]) ** 2).sum(2)
+        jump = jnp.where(motion.rates > 0, squares, 0).max() / 12
+        classes = moving.unfed_classes(motion.rates)
+    spread, clicks = jnp.ptp(emission.signals, axis=0), emission.means.sum(1).max()
+    return Survey(
+        errors=errors,
+        error=errors @ moving.typical_state(motion, process.initial, bins, steps),
+        jump=jump,
+        clicks=clicks,
+        swing=(spread**2).sum() / 2 + 8 * clicks,
+        norm=motion.norm,
+        lengths=Frame.of(emission).lengths(emission),
+        classes=classes,
+        status=moving.stiffness_status(motion),
+    )
+
+
+def _route(
+    process: Process, solver: Any, survey: Survey | None, traced: bool, counts: int, limit: float
+) -> Route:
+    currents, counters = (x.shape[1] for x in (process.emission.signals, process.emission.means))
+    if isinstance(solver, Stock):
+        refuse_counters(counters)
+        return Route("stock", solver=solver.solver)
+    if process.on_grid:
+        if isinstance(solver, ExactMap):
+            raise ValueError("`ExactMap` takes no grid. Use `qht.Splitting(substeps=n)`.")
+        error = None if survey is None else float(survey.error) / limit
+        lattice = Lattice(1, currents, counters, counts, 1)
+        return Route("midpoint", substeps=substeps_for(solver, error, lattice, process.nodes))
+
+    size, asked = process.nodes, getattr(solver, "substeps", None)
+    if size == 1 or not (currents or counters):
+        return Route("midpoint")
+    # A traced rate of zero hides a jump that its derivative sees.
+    exact = isinstance(solver, ExactMap) or (asked or 1) > 1 or (traced and size <= _FEW)
+    if not exact and survey is not None and survey.jump == 0:
+        return Route("midpoint")
+    strict = limit / (50 if size <= _FEW else 10)
+    fine = survey is None or (survey.error <= strict and survey.jump <= 2.5 * limit)
+    if not currents and count_powers(counters, counts).pair_count * max(size**2, 128) <= _TABLE:
+        return Route("counted" if exact or size <= _FEW or not fine else "midpoint")
+    if fine and not exact:
+        return Route("midpoint")
+    lattice = _lattice(size, min(size - 1, currents + counters), survey, asked, limit)
+    return Route("paths", lattice) if lattice else Route("midpoint")
+
+
+def substeps_for(solver: Any, excess: float | None, lattice: Lattice, numbers: int) -> int:
+    """The steps in a bin whose error is `excess` times too large, if they are affordable."""
+    needed = 1 if excess is None else max(1, math.ceil(math.sqrt(excess)))
+    steps = solver.substeps or min(needed, 2**12)
+    lattice = dataclasses.replace(lattice, steps=steps)
+    if steps > 1 and solver.substeps and lattice.edges_a_step * numbers > 2**27:
+        raise ValueError(f"{steps} `substeps` would not fit in memory. Use a smaller `dt`.")
+    return steps if solver.substeps or lattice.cost * numbers <= _MOST else 1
+
+
+def _lattice(
+    size: int, axes: int, survey: Survey | None, asked: int | None, tolerance: float
+) -> tuple[int, ...]:
+    """The nodes along each axis: as many as are cheap, or else needed. `()` if too many."""
+
+    def spaced(spacing: float) -> tuple[int, ...]:
+        if asked or survey is None:
+            return (_INTERVALS * (asked or 1) + 1,) * axes
+        intervals = np.maximum(survey.lengths / spacing, 2)
+        grain = 2 ** np.maximum(np.floor(np.log2(intervals)) - 2, 0)  # to share compilations
+        return tuple(int(x) + 1 for x in np.ceil(intervals / grain) * grain)
+
+    shapes = [spaced(math.sqrt(share * tolerance)) for share in (1, 2, 4, 8)]
+    shape = next((x for x in shapes if math.prod(x) * size**2 <= _CHEAP), shapes[-1])
+    nodes = math.prod(shape)
+    fits = axes <= 3 and nodes * size**2 <= _MOST and nodes**2 * size**3 <= _MOST_PRODUCTS
+    return shape if fits else ()
+
+
+def _too_coarse(route: Route, survey: Survey, process: Process, tolerance: float) -> Any:
+    if route.kind == "stock":
+        return survey.norm > 2 * LARGEST_STEP
+    if route.kind == "counted":
+        return np.False_
+    if route.kind == "paths":
+        spacings = survey.lengths / (np.array(route.lattice, survey.lengths.dtype) - 1)
+        return (spacings**2 > 8.01 * tolerance).any()
+    allowed = tolerance * route.substeps**2
+    return (survey.error > allowed) | (survey.jump > 2.5 * allowed)
+
+
+def _build(
+    motion: AbstractMotion, emission: Emission, dt: Array, route: Route, steps: int
+) -> AbstractBinMap:
+    motion, emission = (x.per_step(dt / route.substeps) for x in (motion, emission))
+    if route.kind == "stock":
+        return StockStep(motion, emission, route.solver)
+    if route.kind == "counted":
+        return Counted.of(motion.matrix, emission)
+    if route.kind == "paths":
+        return sum_paths(motion.matrix, emission, route.lattice)
+    nodes, clips = len(emission.signals), not isinstance(motion, Jumps)
+    step = Midpoint(moving.transport(motion, steps), emission, nodes, clips)
+    if route.substeps == 1:
+        return step
+    channels = emission.signals.shape[1], emission.means.shape[1]
+    return Substeps(step, Lattice(route.substeps, *channels, emission.max_counts, 1), False)

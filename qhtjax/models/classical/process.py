@@ -1,0 +1,58 @@
+"""A hidden process on a finite set of nodes: what every classical model comes down to."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+
+from qhtjax.solvers.classical.emission import Emission
+from qhtjax.solvers.classical.fokker_planck import FokkerPlanck
+from qhtjax.solvers.classical.transport import AbstractMotion
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import array_module
+
+
+class Process(eqx.Module):
+    """In the user's unit of time.
+
+    Attributes:
+        emission: The signals and click rates at each node.
+        initial: `(nodes,)` probabilities.
+        cutoff: `(nodes,)`, whether the process is cut off there; `None` if it is nowhere.
+        shape: Of a state, as users write it.
+    """
+
+    motion: AbstractMotion
+    emission: Emission
+    initial: Any
+    cutoff: Any
+    status: Any
+    shape: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def nodes(self) -> int:
+        return len(self.initial)
+
+    @property
+    def on_grid(self) -> bool:
+        return isinstance(self.motion, FokkerPlanck)
+
+    def astype(self, dtype: Any) -> "Process":
+        return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, self)
+
+
+def rates_status(rates: Any, others: Any) -> Any:
+    """Whether `rates` are all from 0 up, and they and the `others` finite."""
+    xp = array_module(rates, others)
+    leaves = [xp.asarray(leaf) for leaf in jax.tree.leaves((rates, others))]
+    return worst(
+        *(flag(Status.NOT_FINITE, ~xp.isfinite(leaf).all()) for leaf in leaves),
+        *(flag(Status.BAD_RATE, (xp.asarray(leaf) < 0).any()) for leaf in jax.tree.leaves(rates)),
+    )
+
+
+def check_real(array: Any, name: str) -> Any:
+    if np.iscomplexobj(array):
+        raise ValueError(f"{name} must be real. Give I and Q as two channels.")
+    return array

@@ -1,0 +1,73 @@
+"""The Duncan-Mortensen-Zakai equation `dg = 𝓛g dt + Σ hg dY`, for diffrax and its solvers."""
+
+from typing import Any
+
+import diffrax
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from qhtjax.solvers import rows
+from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.solvers.classical.emission import AbstractClassicalMap, Emission
+from qhtjax.solvers.classical.transport import AbstractMotion
+from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.stock import StraightPath
+from qhtjax.tracing import full_precision
+
+
+class Zakai(eqx.Module):
+    """`signals` is h, as `(states, currents)`."""
+
+    motion: AbstractMotion
+    signals: Array
+    stratonovich: bool = eqx.field(static=True, default=False)
+
+    @full_precision
+    def drift(self, time: Any, weights: Array, args: Any = None) -> Array:
+        change = self.motion(weights.astype(self.signals.dtype)[:, None])[:, 0].astype(
+            weights.dtype
+        )
+        if self.stratonovich:
+            return change - weights * (self.signals**2).sum(1).astype(weights.dtype) / 2
+        return change
+
+    def diffusion(self, time: Any, weights: Array, args: Any = None) -> Array:
+        return weights[:, None] * self.signals.astype(weights.dtype)
+
+    def terms(self, control: Any) -> diffrax.MultiTerm:
+        return diffrax.MultiTerm(
+            diffrax.ODETerm(self.drift), diffrax.ControlTerm(self.diffusion, control)
+        )
+
+
+class StockStep(AbstractClassicalMap):
+    """One step a bin of a diffrax solver. Both `motion` and `emission` are per bin."""
+
+    motion: AbstractMotion
+    emission: Emission
+    solver: diffrax.AbstractSolver = eqx.field(static=True)
+
+    def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        vectors = rows.stack(state)
+        stratonovich = isinstance(self.solver, diffrax.AbstractStratonovichSolver)
+        equation = Zakai(self.motion, self.emission.signals, stratonovich)
+        start, end = jnp.arange(2, dtype=vectors.dtype)
+
+        def step(vector: Array, increments: Array) -> Array:
+            terms: Any = equation.terms(StraightPath(increments))
+            memory = self.solver.init(terms, start, end, vector, None)
+            return self.solver.step(terms, start, end, vector, None, memory, False)[0]
+
+        currents = jnp.asarray(outcome.currents, vectors.dtype).reshape(-1, vectors.shape[1])
+        vectors = jax.vmap(step, 1, 1)(vectors, currents)
+        broken = jnp.where(vectors.sum(0) > 0, 0, jnp.nan).astype(vectors.dtype)
+        return rows.unstack(vectors, state), broken
+
+    def draw(self, state: Rows, noise: Noise) -> Outcome:
+        return self.emission.draw(state, noise)
+
+    @property
+    def footprint(self) -> int:
+        return 8
