@@ -1,6 +1,7 @@
 """The backward pass of a model that has a linear form, and how its effects meet states."""
 
 import dataclasses
+import math
 from typing import Any
 
 import equinox as eqx
@@ -20,8 +21,7 @@ from qhtjax.models.modulated import as_array
 from qhtjax.models.quantum.equation import INPUT_TOLERANCE, is_hermitian
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.records.record import Record
-from qhtjax.solvers import rows
-from qhtjax.solvers.coordinates import LARGEST_EXPONENT, NO_WEIGHT
+from qhtjax.solvers.coordinates import NO_WEIGHT
 from qhtjax.status import Status, enforce, flag
 from qhtjax.tracing import array_module, compiled, is_concrete
 
@@ -88,28 +88,30 @@ def run_backward(
     """The results of the retrofilter, with a flat batch and the edges in the order of time."""
     end = schedule.segments * schedule.save_every
     space, dtype = stepper.form.space, stepper.dtype
-    source, start = compiled(_turn)(run.source, end, space, effect, dtype)
-    turned = dataclasses.replace(schedule, bins=end, longest_block=stepper.longest_block)
+    source, start = compiled(_begin)(run.source, end, space, effect, dtype)
+    padded = dataclasses.replace(schedule, bins=end, longest_block=stepper.longest_block)
     results = run_batch(
-        (stepper,), turned, source, wanted, run.count, resume=start, progress=progress
+        (stepper,), padded, source, wanted, run.count, resume=start, progress=progress
     )
     return results._replace(saved=compiled(_flip)(results.saved))
 
 
-def _turn(
+def turned(source: Recorded, end: int) -> Recorded:
+    """The record padded to `end` bins, and reversed."""
+    padding = (0, 0), (end - source.counts.shape[1], 0), (0, 0)
+    increments, counts = (jnp.pad(x[:, ::-1], padding) for x in (source.increments, source.counts))
+    return Recorded(increments, counts, source.root_dt)
+
+
+def _begin(
     source: Recorded, end: int, space: Space, effect: Any, dtype: Any
 ) -> tuple[Recorded, Track]:
     """The reversed record, and the effect that it starts from."""
-    count, bins = source.counts.shape[:2]
-    parts = [
-        jnp.pad(part[:, ::-1], ((0, 0), (end - bins, 0), (0, 0)))
-        for part in (source.increments, source.counts)
-    ]
     vectors = space.identity(dtype)[:, None] if effect is None else space.conceal(effect, dtype)
-    vectors = jnp.broadcast_to(vectors, (space.size, count))
+    vectors = jnp.broadcast_to(vectors, (space.size, len(source.counts)))
     trace = space.trace(vectors)
     start = Track(Held((vectors / trace[None]).T, None), LogSum(jnp.log(trace), 0 * trace))
-    return Recorded(parts[0], parts[1], source.root_dt), start
+    return turned(source, end), start
 
 
 def _flip(saved: Any) -> Any:
@@ -131,30 +133,33 @@ class Packed(eqx.Module):
         return jax.tree.map(jnp.transpose, Held(*self.form.pack(state)))
 
 
-def balance(space: Space, state: Held, effect: Held) -> tuple[Array, Array, Array]:
-    """Stacked vectors with the same `tr(Eρ)` up to a factor, and the log of that factor.
+def largest_exponent(like: Array) -> float:
+    return math.log(jnp.finfo(like.dtype).max) - 3
 
-    Each mass of the state and the same mass of the effect share their product evenly, and the
-    largest product is 1. So what matters is in range, however small it is in either alone.
+
+def balance(space: Space, state: Held, effect: Held) -> tuple[Array, Array]:
+    """The log of a weight for each mass, and of a factor left out of all the weights.
+
+    They undo the depths of both, and bring the largest product of two masses to 1.
     """
-    pair = rows.stack(state.vectors), rows.stack(effect.vectors)
-    masses = [jax.lax.stop_gradient(space.masses(vectors)) for vectors in pair]
-    logs = [jnp.log(jnp.where(mass > 0, mass, 1)) for mass in masses]
-    depth = sum(held.depths for held in (state, effect) if held.depths is not None)
-    present = (masses[0] > 0) & (masses[1] > 0)
-    shift = jnp.where(present, logs[0] + logs[1] - depth, NO_WEIGHT).max(0)
-    shift = jax.lax.stop_gradient(jnp.where(shift > NO_WEIGHT, shift, 0))
-    share = (-depth - shift[None]) / 2
-    tilt = jnp.where(present, (logs[1] - logs[0]) / 2, 0)
-    lifts = [
-        jnp.where(present, share + sign * tilt, jnp.minimum(share, LARGEST_EXPONENT))
-        for sign in (1, -1)
-    ]
-    return space.weigh(pair[0], lifts[0]), space.weigh(pair[1], lifts[1]), shift
+    masses = [jax.lax.stop_gradient(space.masses(held.vectors)) for held in (state, effect)]
+    depths = jnp.zeros_like(masses[0])
+    depths += sum(held.depths for held in (state, effect) if held.depths is not None)
+    logs = jnp.log(masses[0]) + jnp.log(masses[1]) - jax.lax.stop_gradient(depths)
+    shift = jnp.where((masses[0] > 0) & (masses[1] > 0), logs, NO_WEIGHT).max(0)
+    shift = jnp.where(shift > NO_WEIGHT, shift, 0)
+    return jnp.minimum(-depths - shift[None], largest_exponent(shift)), shift
+
+
+def cell_weights(space: Space, state: Held, effect: Held) -> Array:
+    """`tr(Eρ)` in each cell, up to a factor for each lane, as `(cells, lanes)`."""
+    weighed = space.weigh(state.vectors, balance(space, state, effect)[0])
+    products = weighed * effect.vectors * space.metric(weighed.dtype)[:, None]
+    weights = products.reshape(-1, space.levels**2, weighed.shape[1]).sum(1)
+    return weights - jax.lax.stop_gradient(jnp.minimum(weights, 0))
 
 
 def log_overlap(space: Space, state: Held, effect: Held) -> Array:
     """`ln tr(Eρ)` for each lane."""
-    left, right, shift = balance(space, state, effect)
-    overlap = (left * right * space.metric(left.dtype)[:, None]).sum(0)
+    overlap, shift = cell_weights(space, state, effect).sum(0), balance(space, state, effect)[1]
     return jnp.where(overlap <= 0, -jnp.inf, jnp.log(jnp.where(overlap <= 0, 1, overlap)) + shift)

@@ -1,16 +1,19 @@
 """What the rest of a record says about the state at each time."""
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from qhtjax.engine.backward import Held
 from qhtjax.engine.batch import Wanted
-from qhtjax.engine.loop import LogSum
+from qhtjax.engine.loop import LogSum, Schedule
+from qhtjax.inference import gaussian_effects
 from qhtjax.inference.effects import (
     backward_stepper,
     check_effect,
@@ -19,10 +22,12 @@ from qhtjax.inference.effects import (
     run_backward,
 )
 from qhtjax.inference.preparation import edge_times, schedule_for
+from qhtjax.inference.replay import Run, plan_run
+from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel
 from qhtjax.models.linear_form import AbstractLinearForm
 from qhtjax.records.record import Record
-from qhtjax.status import conclude, worst
+from qhtjax.status import Status, conclude, flag, worst
 from qhtjax.tracing import compiled
 
 
@@ -68,7 +73,7 @@ def retrofilter(
     Args:
         final_effect: What was found at the end, such as a post-selection or the `L†L` of a click:
             a ket or a positive operator, or a likelihood for each classical state. A batch of
-            records may have one each.
+            records may have one each. A Gaussian model takes a `GaussianEffect`.
 
     >>> import numpy as np, qhtjax as qht
     >>> from qhtjax.operators import sigma_z
@@ -78,27 +83,77 @@ def retrofilter(
     >>> print(*(f"{z:.4f}" for z in result.expectations[:, 0]))  # tanh 1.4, tanh 0.8, 0
     0.8854 0.6640 0.0000
     """
-    run, form = plan_linear(model, record, solver, throw)
-    status = run.status
+    observables = observables if observables is not None and len(observables) else None
+    if isinstance(model, GaussianModel):
+        run, backward = plan_run([model], record, solver=solver, throw=throw), _gaussian
+    else:
+        run, form = plan_linear(model, record, solver, throw)
+        backward = functools.partial(_linear, form)  # type: ignore[assignment]
+    schedule = schedule_for(run.clock, save_every)
+    values, status = backward(
+        run, schedule, final_effect, observables, save_states, throw, progress
+    )
+    status = worst(run.status, status)
+    fields: Any = (
+        edge_times(run.clock, schedule),
+        *conclude(run.unflatten(values), status, throw),
+        status,
+    )
+    return Retrofiltered(*fields)
+
+
+def _gaussian(
+    run: Run,
+    schedule: Schedule,
+    final_effect: Any,
+    observables: Sequence[Any] | None,
+    save_states: bool,
+    throw: bool,
+    progress: bool,
+) -> tuple[tuple, Any]:
+    if observables is not None:
+        raise ValueError(
+            "A Gaussian effect is flat where the record says nothing, so it has no expectations. "
+            "Read its `information` and `precision`, or give `observables` to `qht.smooth`."
+        )
+    world = run.steppers[0].world  # type: ignore[attr-defined]
+    final, valid = gaussian_effects.check_effect(final_effect, run, world.scales, throw)
+    filtered = run.forward(schedule_for(run.clock, None), Wanted(), progress=progress)
+    effects, logs = compiled(gaussian_effects.run_backward)(world, run.source, schedule, final)
+    effects = compiled(gaussian_effects.expose)(effects, world.scales) if save_states else None
+    total = compiled(gaussian_effects.total_log_likelihood)(
+        filtered.final_state, filtered.log_likelihoods[0], final, world.scales
+    )
+    status = worst(filtered.status, flag(Status.DIVERGED, ~jnp.isfinite(logs[0])))
+    return (effects, logs.T, None, total), worst(valid, run.unflatten(status))
+
+
+def _linear(
+    form: AbstractLinearForm,
+    run: Run,
+    schedule: Schedule,
+    final_effect: Any,
+    observables: Sequence[Any] | None,
+    save_states: bool,
+    throw: bool,
+    progress: bool,
+) -> tuple[tuple, Any]:
+    status = np.int32(Status.OK)
     if final_effect is not None:
-        final_effect, valid = check_effect(final_effect, form.space, run, throw)
-        status = worst(status, valid)
+        final_effect, status = check_effect(final_effect, form.space, run, throw)
     if form.reviewed:
         filtered = run.forward(schedule_for(run.clock, None), Wanted(), progress=progress)
         status = worst(status, run.unflatten(filtered.status))
 
-    schedule = schedule_for(run.clock, save_every)
     stepper = backward_stepper(form, schedule)
-    readout = None if observables is None or not len(observables) else stepper.readout(observables)
+    readout = None if observables is None else stepper.readout(observables)
     wanted = Wanted(readout, states=save_states, log_likelihoods=True)
     results = run_backward(run, stepper, schedule, final_effect, wanted, progress)
     saved = results.saved
     assert saved.log_likelihoods is not None
     total = compiled(_log_likelihood)(form, results.memory, results.log_likelihoods[0])
     values = saved.states, saved.log_likelihoods[0].value, saved.expectations, total
-    status = worst(status, run.unflatten(results.status))
-    fields: Any = conclude(run.unflatten(values), status, throw)
-    return Retrofiltered(edge_times(run.clock, schedule), *fields, status)  # type: ignore[call-arg]
+    return values, worst(status, run.unflatten(results.status))
 
 
 def _log_likelihood(form: AbstractLinearForm, first: Held, scale: LogSum) -> Array:

@@ -9,9 +9,11 @@ import jax
 import numpy as np
 from jax import Array
 
-from qhtjax.engine.batch import Simulated, Wanted, run_batch
+from qhtjax.engine.batch import Recorded, Simulated, Wanted, run_batch
 from qhtjax.engine.noise import Count, check_key
+from qhtjax.inference.hidden_path import check_hidden, draw_hidden
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
+from qhtjax.inference.replay import Run
 from qhtjax.models.interface import AbstractModel, Clock, check_models
 from qhtjax.records.record import Record
 from qhtjax.status import conclude, python_integer, worst
@@ -25,6 +27,8 @@ class Simulation(eqx.Module):
         times: `(edges,)`, the saved bin edges.
         states: `(..., edges, d, d)`, each given its record so far.
         expectations: `(..., edges, observables)`, real for concrete Hermitian observables.
+        hidden: `(..., edges, ...)`, the path of the classical process behind the record: a chain's
+            state, the centre of a grid's cell, or the classical variables of a Gaussian model.
     """
 
     record: Record | None
@@ -33,6 +37,7 @@ class Simulation(eqx.Module):
     expectations: Array | None
     final_state: Array
     status: Array
+    hidden: Array | None = None
 
 
 def simulate(
@@ -48,6 +53,7 @@ def simulate(
     save_every: int | None = 1,
     save_states: bool = False,
     save_record: bool = True,
+    save_hidden: bool = False,
     solver: Any = None,
     throw: bool = True,
     progress: bool = True,
@@ -56,6 +62,7 @@ def simulate(
 
     Trajectory n depends only on `key` and n, so `first_trajectory` continues an earlier batch.
     The states are those that `filter` finds on the record, whose options these share.
+    `save_hidden` also draws the hidden path at the saved edges, and leaves the record as it is.
 
     >>> import jax, qhtjax as qht
     >>> atom, _ = qht.scenarios.rabi_frequency()
@@ -65,6 +72,8 @@ def simulate(
     """
     check_models(model)
     check_key(key)
+    if save_hidden:
+        check_hidden(model)
     clock = Clock.covering(duration, dt, start)
     count = 1 if trajectories is None else python_integer(trajectories, "trajectories")
     first = python_integer(first_trajectory, "first_trajectory", least=0)
@@ -73,13 +82,24 @@ def simulate(
     (stepper,), planned = plan_all([model], clock, solver=solver, throw=throw, draws=True)
 
     readout = None if observables is None or not len(observables) else stepper.readout(observables)
-    wanted = Wanted(readout, states=save_states, record=save_record and bool(model.channel_kinds))
+    wanted = Wanted(
+        readout,
+        states=save_states,
+        record=(save_record or save_hidden) and bool(model.channel_kinds),
+    )
     saves = schedule_for(clock, save_every)
     schedule = saves if save_states or readout else schedule_for(clock, None)
     source = Simulated(key, Count.of(first), np.array(math.sqrt(clock.dt), stepper.dtype))
     results = run_batch((stepper,), schedule, source, wanted, count, progress=progress)
+    hidden = None
+    if save_hidden:
+        empty = np.zeros((count, schedule.bins, 0), np.int32)
+        parts: Any = [empty if x is None else x for x in (results.increments, results.counts)]
+        drawn = Recorded(parts[0].astype(stepper.dtype), parts[1], source.root_dt)
+        run = Run((stepper,), drawn, clock, (count,), planned)
+        hidden = draw_hidden(model, run, saves, source, progress)
     if trajectories is None:
-        results = jax.tree.map(lambda leaf: leaf[0], results)
+        results, hidden = jax.tree.map(lambda leaf: leaf[0], (results, hidden))
 
     status, saved = worst(results.status, planned), results.saved
     values = (
@@ -88,12 +108,14 @@ def simulate(
         saved.states,
         saved.expectations,
         results.final_state,
+        hidden,
     )
-    increments, counts, states, expectations, final_state = conclude(values, status, throw)
+    increments, counts, states, expectations, final_state, hidden = conclude(values, status, throw)
     record = None
-    if wanted.record:
+    if save_record and model.channel_kinds:
         counts, outcomes = (None, counts) if model.alternatives else (counts, None)
         record = Record.unchecked(
             dt=dt, increments=increments, counts=counts, outcomes=outcomes, start=start
         )
-    return Simulation(record, edge_times(clock, saves), states, expectations, final_state, status)
+    times = edge_times(clock, saves)
+    return Simulation(record, times, states, expectations, final_state, status, hidden)

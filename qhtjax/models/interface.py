@@ -214,6 +214,11 @@ class AbstractModel(eqx.Module):
         return ()
 
     @property
+    def hidden_points(self) -> Any:
+        """The value of a hidden classical process in each of its cells, if it has cells."""
+        return getattr(getattr(self, "hidden", self), "points", None)
+
+    @property
     def channels(self) -> tuple[int, int]:
         """The number of currents and of counters."""
         return self.channel_kinds.count("current"), self.channel_kinds.count("counts")

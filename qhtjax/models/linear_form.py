@@ -138,6 +138,10 @@ class AbstractLinearForm(eqx.Module):
     def unpack(self, vectors: Rows) -> Any:
         """Vectors of trace 1 as a state that the stepper's readouts accept."""
 
+    def expose(self, vectors: Array) -> Any:
+        """Stacked vectors as users write them, with the lanes first."""
+        return self.space.expose(vectors)
+
     @property
     def reviewed(self) -> bool:
         """Whether the stepper's `review` can find fault, so that the filter must be run too."""

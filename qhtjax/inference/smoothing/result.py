@@ -6,7 +6,7 @@ import equinox as eqx
 from jax import Array
 
 
-class Smoothed(eqx.Module, kw_only=True):
+class Smoothed(eqx.Module):
     """The result of `smooth`. Leading axes `...` are the record's batch.
 
     Attributes:
@@ -23,9 +23,9 @@ class Smoothed(eqx.Module, kw_only=True):
 
     times: Array
     states: Any
+    log_likelihood: Array
+    status: Array
     expectations: Array | None = None
     means: Array | None = None
     state_errors: Any = None
     expectation_errors: Array | None = None
-    log_likelihood: Array | None = None
-    status: Array

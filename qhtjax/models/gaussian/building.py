@@ -28,7 +28,7 @@ def _cast(value: Any, dtype: Any, xp: Any) -> Any:
     return xp.asarray(value).astype(dtype if xp is np else jax.dtypes.canonicalize_dtype(dtype))
 
 
-def _symplectic(size: int, dtype: Any) -> np.ndarray:
+def symplectic(size: int, dtype: Any) -> np.ndarray:
     """Ω, with `[x, xᵀ] = iΩ`."""
     return np.kron(np.eye(size // 2), [[0, 1], [-1, 0]]).astype(dtype)
 
@@ -47,6 +47,31 @@ def from_quantum(
     size = shape[0]
     if size % 2 or shape != (size, size):
         raise ValueError(f"`hamiltonian` needs a row and a column for each q and p, not {shape}.")
+    jumps, observation, correlation = detection(detectors, dissipators, size, dtype)
+    stacked = jumps, 2
+
+    covariance = np.eye(size, dtype=dtype) / 2 if covariance is None else covariance
+    covariance = as_field(covariance, 2, "`initial_covariance`")
+    if covariance.shape == shape:
+        wide = complex_dtype(covariance.dtype)
+        physical = is_covariance(covariance.astype(wide) + 0.5j * symplectic(size, wide))
+        covariance = enforce(covariance, flag(Status.UNPHYSICAL, ~physical))
+    return {
+        "dynamics": combine(_dynamics, (hamiltonian, 2), stacked),
+        "process_noise": combine(_back_action, stacked),
+        "observation": observation,
+        "noise_correlation": correlation,
+        "drive": None if force is None else combine(_drive, (as_field(force, 1, "`force`"), 1)),
+        "initial_mean": np.zeros(size, dtype) if mean is None else mean,
+        "initial_covariance": covariance,
+        "modes": size // 2,
+    }
+
+
+def detection(
+    detectors: Sequence[Any], dissipators: Sequence[Any], size: int, dtype: Any
+) -> tuple[Any, Any, Any]:
+    """The vectors of all jump operators, and the C and Γ of the currents."""
     if not detectors or not all(isinstance(each, AbstractCurrentDetector) for each in detectors):
         raise ValueError(
             "A Gaussian model needs `Homodyne` or `Heterodyne` detectors, and no others."
@@ -61,22 +86,7 @@ def from_quantum(
     settings = [(setting, 0) for each in detectors for setting in each.settings]
     currents = functools.partial(_currents, tuple(type(each) for each in detectors))
     measured = combine(currents, stacked, *settings), 2
-
-    covariance = np.eye(size, dtype=dtype) / 2 if covariance is None else covariance
-    covariance = as_field(covariance, 2, "`initial_covariance`")
-    if covariance.shape == shape:
-        wide = complex_dtype(covariance.dtype)
-        physical = is_covariance(covariance.astype(wide) + 0.5j * _symplectic(size, wide))
-        covariance = enforce(covariance, flag(Status.UNPHYSICAL, ~physical))
-    return {
-        "dynamics": combine(_dynamics, (hamiltonian, 2), stacked),
-        "process_noise": combine(_back_action, stacked),
-        "observation": combine(_observation, measured),
-        "noise_correlation": combine(_correlation, measured),
-        "drive": None if force is None else combine(_drive, (as_field(force, 1, "`force`"), 1)),
-        "initial_mean": np.zeros(size, dtype) if mean is None else mean,
-        "initial_covariance": covariance,
-    }
+    return stacked[0], combine(_observation, measured), combine(_correlation, measured)
 
 
 def _currents(kinds: tuple[type[AbstractCurrentDetector], ...], jumps: Any, *settings: Any) -> Any:
@@ -98,12 +108,12 @@ def _dynamics(hamiltonian: Any, jumps: Any) -> Any:
     )
     hamiltonian = enforce(hamiltonian, flag(Status.NOT_HERMITIAN, asymmetry.any()))
     damping = (jumps.conj().T @ jumps).imag.astype(hamiltonian.dtype)
-    return _symplectic(len(hamiltonian), hamiltonian.dtype) @ (hamiltonian + damping)
+    return symplectic(len(hamiltonian), hamiltonian.dtype) @ (hamiltonian + damping)
 
 
 @full_precision
 def _back_action(jumps: Any) -> Any:
-    kicks = jumps @ _symplectic(jumps.shape[1], jumps.dtype).T
+    kicks = jumps @ symplectic(jumps.shape[1], jumps.dtype).T
     return (kicks.conj().T @ kicks).real
 
 
@@ -113,12 +123,12 @@ def _observation(measured: Any) -> Any:
 
 @full_precision
 def _correlation(measured: Any) -> Any:
-    return measured.imag @ _symplectic(measured.shape[1], measured.real.dtype)
+    return measured.imag @ symplectic(measured.shape[1], measured.real.dtype)
 
 
 @full_precision
 def _drive(force: Any) -> Any:
-    return force @ _symplectic(len(force), force.dtype)
+    return force @ symplectic(len(force), force.dtype)
 
 
 def attach(
@@ -153,11 +163,11 @@ def attach(
     return {
         "dynamics": combine(_triangle, old.dynamics, given(force, (n, m), "`force`"), own[0]),
         "process_noise": combine(_triangle, old.process_noise, apart, own[1]),
-        "observation": combine(_beside, old.observation, given(signal, (k, m), "`signal`")),
-        "noise_correlation": combine(_beside, old.noise_correlation, given(None, (k, m), "")),
-        "drive": combine(_beside, old.drive, given(None, (m,), "")),
+        "observation": combine(beside, old.observation, given(signal, (k, m), "`signal`")),
+        "noise_correlation": combine(beside, old.noise_correlation, given(None, (k, m), "")),
+        "drive": combine(beside, old.drive, given(None, (m,), "")),
         "offset": system.offset,
-        "initial_mean": combine(_beside, (start.mean, 1), given(mean, (m,), "`initial_mean`")),
+        "initial_mean": combine(beside, (start.mean, 1), given(mean, (m,), "`initial_mean`")),
         "initial_covariance": combine(
             _triangle,
             (start.covariance, 2),
@@ -167,15 +177,16 @@ def attach(
     }
 
 
-def _beside(*parts: Any) -> Any:
+def beside(*parts: Any) -> Any:
+    """Join along the last axis, in the higher precision."""
     xp, dtype = array_module(parts), np.result_type(*(part.dtype for part in parts))
     return xp.concatenate([_cast(part, dtype, xp) for part in parts], -1)
 
 
 def _triangle(first: Any, corner: Any, second: Any) -> Any:
     """`[[first, corner], [0, second]]`."""
-    return _beside(
-        _beside(first, corner).T, _beside(np.zeros(corner.shape[::-1], np.float32), second).T
+    return beside(
+        beside(first, corner).T, beside(np.zeros(corner.shape[::-1], np.float32), second).T
     ).T
 
 

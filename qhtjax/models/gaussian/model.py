@@ -1,5 +1,6 @@
 """A linear system with Gaussian noise, watched through currents."""
 
+import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
@@ -21,7 +22,7 @@ from qhtjax.models.gaussian.system import (
     system_status,
 )
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
-from qhtjax.status import enforce
+from qhtjax.status import enforce, python_integer
 from qhtjax.tracing import as_inexact, is_concrete, real_dtype
 
 
@@ -38,6 +39,8 @@ class GaussianModel(AbstractModel):
         noise_correlation: Γ, with `dW dwᵀ = Γ dt` and the shape of C.
         drive: b, a known force.
         offset: c, a known signal.
+        modes: How many pairs (q, p) at the front of x are quantum. `from_quantum` sets it, and
+            only `qht.smooth` depends on it.
 
     >>> model = GaussianModel(
     ...     dynamics=-1, process_noise=1, observation=1, initial_mean=0, initial_covariance=0.5
@@ -54,6 +57,7 @@ class GaussianModel(AbstractModel):
     offset: Any
     initial_mean: Array
     initial_covariance: Array
+    modes: int = eqx.field(static=True)
 
     def __init__(
         self,
@@ -66,7 +70,9 @@ class GaussianModel(AbstractModel):
         noise_correlation: Any = None,
         drive: Any = None,
         offset: Any = None,
+        modes: int = 0,
     ) -> None:
+        self.modes = python_integer(modes, "modes", least=0)
         self.dynamics = as_field(dynamics, 2, "`dynamics`")
         self.process_noise = as_field(process_noise, 2, "`process_noise`")
         self.observation = as_field(observation, 2, "`observation`")
@@ -95,6 +101,8 @@ class GaussianModel(AbstractModel):
                     f"`{name}` has the shape {shape}, but {n} variable(s) and {k} current(s) need "
                     f"{wanted}."
                 )
+        if 2 * self.modes > n:
+            raise ValueError(f"{self.modes} `modes` need {2 * self.modes} variables, not {n}.")
         if is_concrete(self.initial_mean, self.initial_covariance):
             enforce(None, start_status(self.initial_mean, self.initial_covariance))
         if is_concrete(self.system) and not self.system.varies:
@@ -149,7 +157,12 @@ class GaussianModel(AbstractModel):
             initial_covariance: By default, that of the stationary process.
         """
         parts = dynamics, process_noise, force, signal, initial_mean, initial_covariance
-        return GaussianModel(**building.attach(self.system, self.initial_state(), *parts))
+        fields = building.attach(self.system, self.initial_state(), *parts)
+        return GaussianModel(**fields, modes=self.modes)
+
+    def as_classical(self) -> "GaussianModel":
+        """The classical process with the same records, which `qht.smooth` smooths classically."""
+        return dataclasses.replace(self, modes=0)
 
     @property
     def dimension(self) -> int:

@@ -56,7 +56,7 @@ def plan(
     mean = combine(_divided, (start.mean, 1), (scales, 1)).astype(dtype)
     covariance = combine(_divided, (start.covariance, 2), (scales[:, None] * scales[None, :], 2))
 
-    tables = _tables(scaled, covariance, clock, getattr(solver, "substeps", None), dtype)
+    tables, steps = _tables(scaled, covariance, clock, getattr(solver, "substeps", None), dtype)
     stock = solver is not None and not isinstance(solver, AbstractBinSolver)
     status = worst(
         status,
@@ -67,7 +67,7 @@ def plan(
         ),
         flag(Status.TOO_STIFF, tables.stiffness > LARGEST_NORM),
     )
-    common = World(scaled, clock, scales.astype(dtype))
+    common = World(scaled, clock, scales.astype(dtype), steps)
     if stock:
         initial = GaussianState(mean, covariance.astype(dtype))
         return StockStepper(
@@ -89,8 +89,9 @@ def _divided(value: Any, units: Any) -> Any:
 
 def _tables(
     system: LinearSystem, covariance: Any, clock: Clock, substeps: int | None, dtype: Any
-) -> Tables:
-    bins, (k, n) = int(clock.bins), system.shape
+) -> tuple[Tables, int]:
+    """The tables, and the steps a bin that functions of time were given."""
+    bins, (k, n), steps = int(clock.bins), system.shape, 1
     timing = clock if system.varies else Clock(clock.dt, 1)
     concrete = is_concrete(system, covariance, timing)
     # Known numbers are worked in float64, which only an outermost call may switch on.
@@ -123,7 +124,7 @@ def _tables(
             check_size(len(windows) * _WINDOW)
             windows.append(tabulate(_WINDOW, covariance=windows[-1].covariances[-1]))
         tables = _join(windows)
-    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tables)
+    return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, tables), steps
 
 
 def _has_settled(windows: list[Tables]) -> bool:

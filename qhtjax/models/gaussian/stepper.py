@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from qhtjax.models.gaussian import kalman_bucy
+from qhtjax.models.gaussian.binning import Transition, transition, varying_transition
 from qhtjax.models.gaussian.gains import Gain, Motion, from_row
 from qhtjax.models.gaussian.kalman_bucy import GaussianState
 from qhtjax.models.gaussian.system import LinearSystem
@@ -33,8 +34,15 @@ class World(eqx.Module):
     system: LinearSystem
     clock: Clock
     scales: Array
+    substeps: int = eqx.field(static=True)
 
-    def at(self, bin: Array, fraction: float) -> LinearSystem:
+    def transition(self, bin: Array) -> Transition:
+        dt = self.clock.dt.astype(self.scales.dtype)
+        if self.system.has_functions:
+            return varying_transition(lambda fraction: self.at(bin, fraction), dt, self.substeps)
+        return transition(self.at(bin, 0.5), dt)
+
+    def at(self, bin: Array, fraction: Any) -> LinearSystem:
         clock = self.clock
         return self.system.at(clock.time(bin, fraction), self.scales.dtype, clock.first + bin)
 
@@ -45,7 +53,10 @@ class Readout(eqx.Module):
     observables: tuple[Array, ...]
 
     def __call__(self, stepper: AbstractStepper, state: Any, edge: Array) -> Array:
-        mean, covariance = stepper.expose(state, edge)
+        return self.of(stepper.expose(state, edge))
+
+    def of(self, states: GaussianState) -> Array:
+        mean, covariance = states
 
         def expectation(weights: Array) -> Array:
             if weights.ndim == 1:
