@@ -37,11 +37,19 @@ def as_detectors(unobserved: Any) -> tuple[Any, ...]:
     return detectors
 
 
-def completed(model: QuantumModel, unobserved: Sequence[Any]) -> QuantumModel:
-    """`model` with `unobserved` in place of its losses. Their channels come last."""
+def completed(
+    model: QuantumModel, unobserved: Sequence[Any], truncated: Any = False
+) -> QuantumModel:
+    """`model` with `unobserved` in place of its losses. Their channels come last.
+
+    By default its truncation is not watched, since one true state may stray where few do.
+    """
     observed = [_observed_part(detector, model.channels) for detector in model.detectors]
     return QuantumModel(
-        hamiltonian=model.hamiltonian, initial=model.initial, detectors=[*observed, *unobserved]
+        hamiltonian=model.hamiltonian,
+        initial=model.initial,
+        detectors=[*observed, *unobserved],
+        truncated=truncated,
     )
 
 
@@ -153,7 +161,8 @@ def audit(
     bins = int(clock.bins) if lost.varies or found.varies else 1
     counted = tuple(isinstance(each, Counter) for each in hidden)
     equations = pin_functions((lost, found))
-    return run_once(_audit, *equations, clock, bins, counted, np.dtype(dtype))
+    result = run_once(_audit, *equations, clock, bins, counted, np.dtype(dtype))
+    return jax.device_get(result) if is_concrete(result) else result
 
 
 def _audit(

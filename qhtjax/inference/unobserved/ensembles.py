@@ -14,16 +14,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.inference.filtering import filter
 from qhtjax.inference.unobserved.completion import completed
-from qhtjax.inference.unobserved.moments import Moments
-from qhtjax.inference.unobserved.task import Task
+from qhtjax.inference.unobserved.moments import Moments, smoothed_weights
+from qhtjax.inference.unobserved.task import Task, filtered_states
 from qhtjax.models.adaptive.detector import Adaptive, plain_detectors
 from qhtjax.models.detectors import Counter
 from qhtjax.models.modulated import evaluate, map_matrices, terms
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.solvers.coordinates import dagger, to_coordinates
+from qhtjax.solvers.formats import dense
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, compiled, complex_dtype, is_concrete
 
@@ -73,16 +73,11 @@ def sum_over_levels(task: Task) -> tuple[Moments, Array]:
 
 def _over_levels(effects: Array, states: Array) -> Moments:
     weights = jnp.diagonal(effects.real * states.real, axis1=-2, axis2=-1)
-    weights = (weights / weights.sum(-1, keepdims=True)).astype(states.dtype)
+    weights = weights / weights.sum(-1, keepdims=True)
     zero = jnp.zeros(weights.shape[:2], states.real.dtype)
-    return Moments(jax.vmap(jax.vmap(jnp.diag))(weights), zero + 1, zero)
-
-
-def filtered_states(task: Task, model: QuantumModel) -> tuple[Array, Array]:
-    """The states of `model` at the saved edges and their `Status`, for a flat batch."""
-    options: Any = {"solver": task.solver, "throw": False, "progress": task.progress}
-    result: Any = filter(model, task.record, save_every=task.schedule.save_every, **options)
-    return result.states.reshape(-1, *result.states.shape[-3:]), result.status.reshape(-1)
+    return Moments(
+        jax.vmap(jax.vmap(jnp.diag))(weights.astype(states.dtype)), zero + 1, zero, weights
+    )
 
 
 class Click(NamedTuple):
@@ -107,6 +102,7 @@ def with_register(task: Task, clicks: Sequence[Click], size: int, first: int) ->
     labels = np.eye(size, dtype=dtype)
 
     def beside(matrix: Any, register: Any = labels) -> Any:
+        matrix = dense(matrix)
         xp = array_module(matrix)
         return xp.kron(register.astype(matrix.dtype), xp.asarray(matrix))
 
@@ -134,7 +130,11 @@ def with_register(task: Task, clicks: Sequence[Click], size: int, first: int) ->
                     dissipators.append(beside(jnp.sqrt(rate) * jump, step))
         initial = beside(as_density_matrix(model.initial), np.diag(labels[first]))
     return QuantumModel(
-        hamiltonian=hamiltonian, initial=initial, detectors=detectors, dissipators=dissipators
+        hamiltonian=hamiltonian,
+        initial=initial,
+        detectors=detectors,
+        dissipators=dissipators,
+        truncated=False,
     )
 
 
@@ -166,7 +166,8 @@ def _over_blocks(effects: Array, states: Array) -> Moments:
 
     def one(effect: Array, state: Array) -> Moments:
         blocks = jnp.einsum("aiaj->aij", state.reshape(-1, levels, len(state) // levels, levels))
-        moments = Moments.given(effect, to_coordinates(blocks).T, False).with_matrices()
-        return moments._replace(entropy=jnp.zeros_like(moments.purity))
+        weights = smoothed_weights(effect, to_coordinates(blocks).T)
+        moments = Moments.of(to_coordinates(blocks).T, weights, False).with_matrices()
+        return moments._replace(entropy=jnp.zeros_like(moments.purity), occupations=weights)
 
     return jax.vmap(jax.vmap(one))(effects, states)

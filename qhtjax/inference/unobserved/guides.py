@@ -1,8 +1,8 @@
 """Guides that steer true-state trajectories by the retrofiltered effect.
 
 Given the whole record, the unobserved outcome u of a bin has a density in proportion to
-`tr(E·M(o, u)ρ)`, where E is the effect after the bin. A proposal near it keeps the weights even, and
-brings particles to a state that can click before a click is seen, however rare that state is.
+`tr(E·M(o, u)ρ)`, where E is the effect after the bin. A proposal near it keeps the weights even,
+and brings particles to a state that can click before a click is seen, however rare that state is.
 """
 
 from typing import Any, NamedTuple

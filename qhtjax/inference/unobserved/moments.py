@@ -18,6 +18,7 @@ class Moments(NamedTuple):
     state: Any
     purity: Array
     entropy: Array | None
+    occupations: Array | None = None  # of a fixed set of true states
 
     @classmethod
     def of(cls, vectors: Rows, weights: Array, entropy: bool) -> "Moments":
@@ -30,11 +31,6 @@ class Moments(NamedTuple):
         entropies = _entropy_of(vectors, purities) if entropy else None
         means = rows.stack(vectors) @ weights, weights @ purities
         return cls(*means, None if entropies is None else weights @ entropies)
-
-    @classmethod
-    def given(cls, effect: Array, vectors: Array, entropy: bool) -> "Moments":
-        """From the coordinates of all possible true states, each times its past probability."""
-        return cls.of(vectors, smoothed_weights(effect, vectors), entropy)
 
     @classmethod
     def known(cls, state: Array, entropy: bool) -> "Moments":

@@ -119,7 +119,7 @@ def run_population(
         if schedule.save_every == 1:
             return guide.tally(state, weights, edge)
         saved = (edge % schedule.save_every == 0) | (edge == schedule.bins)
-        return jax.lax.cond(saved, guide.tally, lambda *_: first.tallies, state, weights, edge)
+        return jax.lax.cond(saved, lambda: guide.tally(state, weights, edge), lambda: first.tallies)
 
     def run_block(index: Array, carry: tuple[_Cloud, History]) -> tuple[_Cloud, History]:
         bin = index * block

@@ -1,7 +1,5 @@
 """Independent populations of particles for each record of a batch, and their error bars."""
 
-import collections
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -45,6 +43,13 @@ class Census(NamedTuple):
         return self.populations * self.size
 
 
+class _Plan(NamedTuple):
+    make_guide: Callable
+    summarise: Callable
+    schedule: Schedule
+    census: Census
+
+
 def run_populations(
     make_guide: Callable[[Any, Any], AbstractGuide],
     summarise: Callable[[Any, History, Census], tuple[Any, Array]],
@@ -69,30 +74,32 @@ def run_populations(
     _check_size(common.stepper.footprint * census.size, "Use fewer `particles`.")
     _check_size(kept * census.populations * (schedule.segments + 1), "Raise `save_every`.")
     common, members = _without_derivative((common, members))
+    plan = _Plan(make_guide, summarise, schedule, census)
     count = len(jax.tree.leaves(members)[0])
     if not on_host(common, members, key):
-        return compiled(_run_all)(make_guide, summarise, schedule, census, common, members, key)
+        return compiled(_run_records)(plan, common, key, members, np.arange(count, dtype=np.int32))
 
-    work = census.size * schedule.bins * common.stepper.footprint
-    group = min(1 << max(_WORK_A_CALL // work, 1).bit_length() - 1, census.populations // 2)
-    groups = census.populations // group
+    members, total = jax.device_get(members), count * census.particles
+    fitting = max(_WORK_A_CALL // (census.size * schedule.bins * common.stepper.footprint), 1)
+    records = min(max(fitting // census.populations, 1), max(count // 2, 1))
+    group = min(1 << fitting.bit_length() - 1, census.populations // 2)
 
-    def job(first: int) -> tuple[History, Array]:
-        index, population = divmod(first // census.size, census.populations)
-        member = jax.tree.map(lambda leaf: leaf[index], members)
-        numbers = np.arange(population, population + group, dtype=np.int32)
-        inputs = common, key, member, np.array(index, np.int32), numbers
-        return call(_run_group, make_guide, schedule, census.size, *inputs)
+    def some_records(first: int) -> tuple[Any, Array]:
+        indices = np.minimum(first // census.particles + np.arange(records), count - 1)
+        chosen = jax.tree.map(lambda leaf: leaf[indices], members)
+        return call(_run_records, plan, common, key, chosen, indices.astype(np.int32))
 
-    total, members = count * census.particles, jax.device_get(members)
+    def some_populations(first: int) -> tuple[History, Array]:
+        numbers = (first // census.size + np.arange(group)).astype(np.int32)
+        member = jax.tree.map(lambda leaf: leaf[0], members)
+        return call(_run_group, plan, common, key, member, np.zeros((), np.int32), numbers)
+
     with progress_bar(total, progress) as bar:
-        parts = each_chunk(job, total, group * census.size, bar)
-        summaries = [
-            compiled(_summarise)(summarise, common, list(itertools.islice(parts, groups)), census)
-            for _ in range(count)
-        ]
-        collections.deque(parts, 0)  # lets the workers end
-    return jax.tree.map(lambda *leaves: jnp.asarray(np.stack(leaves)), *summaries)
+        if count > 1:
+            parts = list(each_chunk(some_records, total, records * census.particles, bar))
+            return jax.tree.map(lambda *each: jnp.asarray(np.concatenate(each)[:count]), *parts)
+        parts = list(each_chunk(some_populations, total, group * census.size, bar))
+    return jax.tree.map(lambda leaf: leaf[None], compiled(_summarise)(plan, common, parts))
 
 
 def _check_size(numbers: int, fix: str) -> None:
@@ -112,9 +119,7 @@ def _without_derivative(tree: Any) -> Any:
 
 
 def _run_group(
-    make_guide: Callable,
-    schedule: Schedule,
-    size: int,
+    plan: _Plan,
     common: Any,
     key: Array,
     member: Any,
@@ -122,34 +127,29 @@ def _run_group(
     populations: Array,
     tuned: bool = False,
 ) -> tuple[History, Array]:
-    guide, key = make_guide(common, member), jax.random.fold_in(key, index)
-    return jax.lax.map(
-        lambda number: run_population(guide, schedule, size, jax.random.fold_in(key, number)),
-        populations,
-    )
+    guide, key = plan.make_guide(common, member), jax.random.fold_in(key, index)
+
+    def one(number: Array) -> tuple[History, Array]:
+        return run_population(
+            guide, plan.schedule, plan.census.size, jax.random.fold_in(key, number)
+        )
+
+    return jax.lax.map(one, populations)
 
 
-def _run_all(
-    make_guide: Callable,
-    summarise: Callable,
-    schedule: Schedule,
-    census: Census,
-    common: Any,
-    members: Any,
-    key: Array,
+def _run_records(
+    plan: _Plan, common: Any, key: Array, members: Any, indices: Array, tuned: bool = False
 ) -> tuple[Any, Array]:
     def one(numbered: tuple[Any, Array]) -> tuple[Any, Array]:
-        numbers = jnp.arange(census.populations, dtype=jnp.int32)
-        part = _run_group(make_guide, schedule, census.size, common, key, *numbered, numbers)
-        return _summarise(summarise, common, [part], census)
+        numbers = jnp.arange(plan.census.populations, dtype=jnp.int32)
+        return _summarise(plan, common, [_run_group(plan, common, key, *numbered, numbers)])
 
-    count = len(jax.tree.leaves(members)[0])
-    return jax.lax.map(one, (members, jnp.arange(count, dtype=jnp.int32)))
+    return jax.lax.map(one, (members, indices))
 
 
-def _summarise(summarise: Callable, common: Any, parts: list, census: Census) -> tuple[Any, Array]:
+def _summarise(plan: _Plan, common: Any, parts: list) -> tuple[Any, Array]:
     history, statuses = jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *parts)
-    summary, status = summarise(common, history, census)
+    summary, status = plan.summarise(common, history, plan.census)
     survived = jnp.isfinite(history.log_mass.rounded).all()
     even = (history.concentration.mean(0) * _FEWEST_EFFECTIVE <= 1).all()
     return summary, worst(

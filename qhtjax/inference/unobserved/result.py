@@ -43,6 +43,9 @@ class SmoothedQuantum(eqx.Module):
         expectations: `(..., edges, observables)`.
         purity: `(..., edges)`, that of `states` (Eq. 42).
         true_purity, true_entropy: The means of those of the true state.
+        occupations: `(..., edges, members)`, the probabilities of the basis states, the states of
+            the controller, or the points of the circle, where a method sums over those.
+        members: `(members, 2)`, the kets at the points of the circle.
         state_errors, expectation_errors, purity_errors: Standard errors, which for a complex value
             are those of its two parts in quadrature. Zero if nothing was sampled.
         log_likelihood: Of the record, and of the `final_effect` if there is one.
@@ -54,6 +57,8 @@ class SmoothedQuantum(eqx.Module):
     purity: Array
     true_purity: Array
     true_entropy: Array | None
+    members: Array | None
+    occupations: Array | None
     state_errors: Array | None
     expectation_errors: Array | None
     purity_errors: Array
@@ -160,6 +165,7 @@ def _fields(moments: Moments, values: tuple, errors: tuple) -> dict[str, Any]:
         "purity": overlap(moments.state, moments.state),
         "true_purity": moments.purity,
         "true_entropy": moments.entropy,
+        "occupations": moments.occupations,
         "state_errors": errors[0],
         "expectation_errors": errors[1],
         "purity_errors": errors[2],

@@ -11,11 +11,12 @@ from qhtjax.inference.preparation import edge_times, schedule_for
 from qhtjax.inference.replay import plan_run
 from qhtjax.inference.retrofiltering import retrofilter
 from qhtjax.inference.unobserved import ensembles
+from qhtjax.inference.unobserved.circle import FokkerPlanck, integrate_circle
 from qhtjax.inference.unobserved.completion import as_detectors, audit, completed
 from qhtjax.inference.unobserved.moments import Moments
 from qhtjax.inference.unobserved.resets import sum_over_resets
 from qhtjax.inference.unobserved.result import Report, SmoothedQuantum
-from qhtjax.inference.unobserved.task import Task
+from qhtjax.inference.unobserved.task import Task, filtered_states
 from qhtjax.inference.unobserved.trajectories import sample_true_states
 from qhtjax.models.adaptive.detector import Adaptive
 from qhtjax.models.quantum.model import QuantumModel
@@ -27,8 +28,8 @@ _CHOOSE = (
     "This model loses information, so its smoothed state depends on how the environment is taken "
     "to measure what is lost. Classical smoothing is only one such choice, even where the filtered "
     "state and the effect are diagonal. Pass `unobserved=[...]`: a `qht.Counter`, `qht.Homodyne`, "
-    "`qht.Heterodyne` or `qht.Adaptive` for each of its `dissipators`, and for `√(1 - η) L` of each "
-    "detector with an efficiency η below 1."
+    "`qht.Heterodyne` or `qht.Adaptive` for each of its `dissipators`, and for `√(1 - η) L` of "
+    "each detector with an efficiency η below 1."
 )
 
 
@@ -40,7 +41,7 @@ def smooth_quantum(
     final_effect: Any = None,
     key: Array | None = None,
     particles: int | None = None,
-    method: str = "particles",
+    method: str | FokkerPlanck = "particles",
     entropy: bool | None = None,
     observables: Sequence[Any] | None = None,
     save_every: int | None = 1,
@@ -58,7 +59,7 @@ def smooth_quantum(
         method: "particles", which serves every case; "ensemble", a finite sum; or `FokkerPlanck()`.
         entropy: Whether to keep the true states' entropy. By default, only for a qubit.
     """
-    if method not in ("particles", "ensemble"):
+    if not isinstance(method, FokkerPlanck) and method not in ("particles", "ensemble"):
         raise ValueError(
             f'`method` must be "particles", "ensemble" or `qht.FokkerPlanck()`, not {method!r}.'
         )
@@ -85,22 +86,28 @@ def smooth_quantum(
     entropy = model.dimension == 2 if entropy is None else bool(entropy)
     task = Task(model, hidden, record, run, effects, schedule, entropy, solver, progress)
 
-    if hidden and method == "particles":
+    members = None
+    if hidden and isinstance(method, FokkerPlanck):
+        moments, found, members = integrate_circle(task, method)
+        fields = compiled(Report.exact)(report, moments)
+    elif hidden and method == "particles":
         key = jax.random.key(0) if key is None else key
         fields, found = sample_true_states(task, report, clicks, key, particles, throw)
     else:
-        moments, found = _exact_moments(task, method, particles, throw)
+        moments, found = _finite_sum(task, particles, throw)
         fields = compiled(Report.exact)(report, moments)
     status = jnp.where(status > 0, status, jnp.reshape(found, run.batch_shape))
     fields = conclude(
         run.unflatten(fields) | {"log_likelihood": future.log_likelihood}, status, throw
     )
-    return SmoothedQuantum(times=edge_times(run.clock, schedule), status=status, **fields)
+    return SmoothedQuantum(
+        times=edge_times(run.clock, schedule), members=members, status=status, **fields
+    )
 
 
-def _exact_moments(task: Task, method: Any, members: Any, throw: bool) -> tuple[Moments, Array]:
+def _finite_sum(task: Task, members: Any, throw: bool) -> tuple[Moments, Array]:
     if not task.unobserved:  # the true state is the filtered one
-        states, status = ensembles.filtered_states(task, task.model)
+        states, status = filtered_states(task, task.model)
         return compiled(_known)(states, task.entropy), status
     if any(isinstance(each, Adaptive) for each in task.unobserved):
         return ensembles.sum_over_controllers(task)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from jax import Array
 
 from qhtjax.engine.loop import Schedule
+from qhtjax.inference.filtering import filter
 from qhtjax.inference.replay import Run
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.record import Record
@@ -35,3 +36,10 @@ def observed_outcomes(run: Run) -> Outcome:
     """For each channel, a `(records, bins)` array."""
     currents, counts = run.source.increments / run.source.root_dt, run.source.counts
     return Outcome(*(tuple(part.transpose(2, 0, 1)) for part in (currents, counts)))
+
+
+def filtered_states(task: Task, model: QuantumModel) -> tuple[Array, Array]:
+    """The states of `model` at the saved edges and their `Status`, for a flat batch."""
+    options: Any = {"solver": task.solver, "throw": False, "progress": task.progress}
+    result: Any = filter(model, task.record, save_every=task.schedule.save_every, **options)
+    return result.states.reshape(-1, *result.states.shape[-3:]), result.status.reshape(-1)
