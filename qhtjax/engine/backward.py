@@ -1,5 +1,6 @@
 """The retrofilter as a stepper, so that the one time loop runs it on the reversed record."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -56,7 +57,8 @@ class Backward(AbstractStepper):
         return shared, bins < self.bins if self.padded else None
 
     def absorb(self, shared: Any, state: Held, outcome: Outcome) -> tuple[Held, Array]:
-        exponent = rows.binary_exponent(self.form.space.trace(state.vectors))
+        # As in `rescale_exactly`, a trace of 1 must lie far from where the exponent changes.
+        exponent = rows.binary_exponent(self.form.space.trace(state.vectors) * math.sqrt(2))
         after = rows.scale(state.vectors, rows.power_of_two(-exponent, self.dtype))
         before, log = self.form.transposed_step(shared[0], after, outcome)
         log += rows.log_of_power(exponent, self.dtype)

@@ -102,12 +102,7 @@ def run_batch(
 ) -> Results:
     """Run `count` members. `resume` holds the suspended states of one model, members first."""
     kept = _numbers_kept(steppers, schedule, wanted)
-    if kept * count > _MOST_NUMBERS:
-        raise ValueError(
-            f"The results would hold about {kept * count:.2g} numbers, and the limit is "
-            f"{_MOST_NUMBERS:.2g}. Raise `save_every`, pass `save_states=False` or "
-            "`save_record=False`, or run fewer trajectories at a time."
-        )
+    check_size(kept * count)
     layout = lay_out(steppers, count, schedule.bins, kept)
     if not on_host(steppers, source, wanted, resume):
         layout = Layout(layout.tile, -(-count // layout.tile))
@@ -121,6 +116,15 @@ def run_batch(
     with progress_bar(count, progress and layout.chunk < count) as bar:
         chunks = list(each_chunk(run, count, layout.chunk, bar))
     return chunks[0] if layout.chunk == count else _join(chunks, count)
+
+
+def check_size(numbers: int) -> None:
+    if numbers > _MOST_NUMBERS:
+        raise ValueError(
+            f"The results would hold about {numbers:.2g} numbers, and the limit is "
+            f"{_MOST_NUMBERS:.2g}. Raise `save_every`, pass `save_states=False` or "
+            "`save_record=False`, or run fewer trajectories at a time."
+        )
 
 
 def _numbers_kept(steppers: Steppers, schedule: Schedule, wanted: Wanted) -> int:

@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from qhtjax.engine.backward import Held
-from qhtjax.engine.batch import Wanted
+from qhtjax.engine.batch import Wanted, check_size
 from qhtjax.engine.loop import LogSum, Schedule
 from qhtjax.inference import gaussian_effects
 from qhtjax.inference.effects import (
@@ -116,6 +116,7 @@ def _gaussian(
             "A Gaussian effect is flat where the record says nothing, so it has no expectations. "
             "Read its `information` and `precision`, or give `observables` to `qht.smooth`."
         )
+    check_size(run.count * len(schedule.edges) * run.steppers[0].state_size)
     world = run.steppers[0].world  # type: ignore[attr-defined]
     final, valid = gaussian_effects.check_effect(final_effect, run, world.scales, throw)
     filtered = run.forward(schedule_for(run.clock, None), Wanted(), progress=progress)

@@ -30,6 +30,15 @@ def test_past_probabilities_are_those_of_a_sequence_with_that_measurement_in_it(
         qht.past_probabilities(MODEL, RECORD, kraus=kraus[0, :2])
 
 
+def test_a_past_measurement_can_make_a_post_selection_possible():
+    idle = qht.DiscreteModel(kraus=[np.eye(2)], initial=[0.6, 0.8])
+    options = {"record": qht.Record(outcomes=[0]), "final_effect": [0.8, -0.6]}
+    found = qht.past_probabilities(idle, kraus=[np.diag([1, 0]), np.diag([0, 1])], **options)
+    np.testing.assert_allclose(found.probabilities, 0.5)
+    with pytest.raises(ValueError, match="forbids"):
+        qht.past_probabilities(idle, kraus=[np.eye(2), np.zeros((2, 2))], **options)
+
+
 def test_the_weak_value_state_gives_the_mean_of_a_weak_probe():
     paulis = [sigma_x, sigma_y, sigma_z]
     result = qht.weak_values(MODEL, RECORD, final_effect=FINAL, observables=paulis)

@@ -3,12 +3,13 @@
 from collections.abc import Sequence
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.engine.batch import Wanted
+from qhtjax.engine.batch import Recorded, Wanted, check_size
 from qhtjax.engine.loop import Schedule
 from qhtjax.inference import gaussian_effects
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
@@ -18,10 +19,11 @@ from qhtjax.models.detectors import AbstractDetector
 from qhtjax.models.gaussian.effects import GaussianEffect, condition
 from qhtjax.models.gaussian.kalman_bucy import GaussianState
 from qhtjax.models.gaussian.model import GaussianModel
-from qhtjax.models.gaussian.stepper import Readout, World
+from qhtjax.models.gaussian.stepper import KalmanStepper, Readout, State
 from qhtjax.models.gaussian.unobserved import fully_watched
 from qhtjax.models.interface import AbstractStepper
 from qhtjax.records.record import Record
+from qhtjax.solvers import rows
 from qhtjax.status import Status, conclude, flag, worst
 from qhtjax.tracing import compiled, is_concrete
 
@@ -53,9 +55,10 @@ def smooth_gaussian(
     readout = None if observables is None or not len(observables) else stepper.readout(observables)
     final, valid = gaussian_effects.check_effect(final_effect, run, stepper.world.scales, throw)
     true, watched = _true_covariances(model, unobserved, run, schedule, solver, throw)
+    check_size(run.count * len(schedule.edges) * stepper.state_size * save_states)
     states, total, status = smoothed_states(run, schedule, final, true, progress)
     status = worst(run.status, valid, watched, run.unflatten(status))
-    values = states if save_states else None, compiled(_read)(readout, states), states.mean, total
+    values = *compiled(_report)(states, readout, save_states), states.mean, total
     states, expectations, means, total = conclude(run.unflatten(values), status, throw)
     return Smoothed(
         times=edge_times(run.clock, schedule),
@@ -70,43 +73,53 @@ def smooth_gaussian(
 def smoothed_states(
     run: Run, schedule: Schedule, final: GaussianEffect, true: Array | None, progress: bool
 ) -> tuple[GaussianState, Array, Array]:
-    """The states, log-likelihoods and statuses of a flat batch."""
-    world = run.steppers[0].world  # type: ignore[attr-defined]
-    filtered = run.forward(schedule, Wanted(states=True), progress=progress)
-    states = compiled(_smooth)(world, run.source, schedule, final, filtered.saved.states, true)
+    """The states, log-likelihoods and statuses of a flat batch, which shares its covariances."""
+    stepper = run.steppers[0]
+    if not isinstance(stepper, KalmanStepper):
+        raise ValueError("The past of a Gaussian model needs the default `solver`, which is exact.")
+    filtered = run.forward(schedule, Wanted(_Means(stepper.sizes[0])), progress=progress)
+    means = filtered.saved.expectations
+    states, status = compiled(_smooth)(stepper, run.source, schedule, final, means, true)
     total = compiled(gaussian_effects.total_log_likelihood)(
-        filtered.final_state, filtered.log_likelihoods[0], final, world.scales
+        filtered.final_state, filtered.log_likelihoods[0], final, stepper.world.scales
     )
-    return states[0], total, worst(filtered.status, states[1])
+    return states, total, worst(filtered.status, status)
+
+
+class _Means(eqx.Module):
+    """A readout of the means, in the stepper's units."""
+
+    size: int = eqx.field(static=True)
+
+    def __call__(self, stepper: KalmanStepper, state: State, edge: Array) -> Array:
+        return rows.stack(state.mean).T
 
 
 def _smooth(
-    world: World,
-    source: Any,
+    stepper: KalmanStepper,
+    source: Recorded,
     schedule: Schedule,
     final: GaussianEffect,
-    filtered: GaussianState,
+    means: Array,
     true: Array | None,
 ) -> tuple[GaussianState, Array]:
-    scales = world.scales
-    across, down = scales[None], scales[:, None]
-    effects = gaussian_effects.run_backward(world, source, schedule, final)[0]
+    across, down = stepper.world.scales[None, None], stepper.world.scales[None, :, None]
+    effects = gaussian_effects.run_backward(stepper.world, source, schedule, final)[0]
+    filtered = GaussianState(
+        means.swapaxes(0, 1), stepper.covariance_at(schedule.edges.astype(np.int32))
+    )
     known = jnp.zeros_like(effects.precision)
     if true is not None:
-        known = known.at[:, : true.shape[1], : true.shape[1]].set(true)
-
-    def at_edge(state: GaussianState, effect: GaussianEffect, known: Array) -> GaussianState:
-        scaled = gaussian_effects.in_units(state, scales)
-        mean, covariance = condition(scaled, effect, known / down / across)
-        covariances = jnp.broadcast_to(covariance * down * across, state.covariance.shape)
-        return GaussianState(mean * across, covariances)
-
-    states = jax.vmap(at_edge, (1, 0, 0), 1)(filtered, effects, known)
-    return states, flag(Status.DIVERGED, ~jnp.isfinite(states.mean).all((1, 2)))
+        known = known.at[:, : true.shape[1], : true.shape[1]].set(true) / down / across
+    means, covariances = jax.vmap(condition)(filtered, effects, known)
+    states = GaussianState(means.swapaxes(0, 1) * across, covariances * down * across)
+    return states, flag(Status.DIVERGED, ~jnp.isfinite(means).all((0, 2)))
 
 
-def _read(readout: Readout | None, states: GaussianState) -> Array | None:
-    return None if readout is None else jax.vmap(readout.of)(states)
+def _report(states: GaussianState, readout: Readout | None, save_states: bool) -> tuple[Any, Any]:
+    means, covariances = states
+    each = GaussianState(means, jnp.broadcast_to(covariances, (len(means), *covariances.shape)))
+    return each if save_states else None, None if readout is None else jax.vmap(readout.of)(each)
 
 
 def _true_covariances(
@@ -126,8 +139,6 @@ def _true_covariances(
         raise ValueError(_CHOOSE if unobserved is None else Status.BAD_UNOBSERVED.message)
     dtype = run.steppers[0].dtype
     (stepper,), planned = plan_all([watched], run.clock, solver=solver, throw=throw, dtype=dtype)
-    if not hasattr(stepper, "covariances"):
-        raise ValueError("Quantum smoothing of a Gaussian model needs the default `solver`.")
     edges = schedule.edges.astype(np.int32)
     return compiled(_covariances)(stepper, edges).astype(dtype), worst(status, planned)
 

@@ -1,7 +1,7 @@
 """What the state and the effect say together: weak values, and the results of past measurements."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -21,6 +21,8 @@ from qhtjax.records.record import Record
 from qhtjax.solvers.coordinates import NO_WEIGHT, dagger
 from qhtjax.status import enforce, worst
 from qhtjax.tracing import is_concrete
+
+_ROUNDING = 16  # in units of eps: a sum this much smaller than its terms is taken for zero
 
 
 class PastProbabilities(eqx.Module):
@@ -101,7 +103,8 @@ def past_probabilities(
     """The chances of the outcomes of one measurement in the past, given the whole record.
 
     At each saved edge, they are for an unread measurement made at that time and no other. They
-    are proportional to `Σ tr(E KρK†)`, over the operators K of the outcome.
+    are proportional to `Σ tr(E KρK†)`, over the operators K of the outcome. All are zero at an
+    edge where no outcome makes the record possible.
 
     Args:
         kraus: For each outcome, an operator or a list of them, as in `DiscreteModel`.
@@ -142,6 +145,7 @@ def past_probabilities(
 
 class _Measurement(eqx.Module):
     kraus: Array  # (outcomes, operators, d, d)
+    disturbs: ClassVar[bool] = True
 
     def __call__(self, form: AbstractLinearForm, state: Held, effect: Held, edge: Array) -> Array:
         space = form.space
@@ -166,7 +170,18 @@ class _Measurement(eqx.Module):
         kraus = self.kraus.astype(before.dtype)[None, None] * factors
         weights = ((after @ kraus) * (before @ dagger(kraus)).mT).real.sum((1, 3, 4, 5))
         weights -= jax.lax.stop_gradient(jnp.minimum(weights, 0))
-        return weights / weights.sum(1, keepdims=True)
+        total = weights.sum(1, keepdims=True)
+        impossible = total < _ROUNDING * float(jnp.finfo(total.dtype).eps) * _largest_term(
+            after, kraus, before
+        )
+        return jnp.where(impossible | (total == 0), 0, weights / jnp.where(total == 0, 1, total))
+
+
+def _largest_term(effects: Array, kraus: Array, states: Array) -> Array:
+    """Of the sum over levels in `tr(E KρK†)`, as `(lanes, 1)`."""
+    later, earlier = (jnp.diagonal(x, axis1=-2, axis2=-1).real for x in (effects, states))
+    terms = later[..., :, None] * abs(jax.lax.stop_gradient(kraus)) ** 2 * earlier[..., None, :]
+    return terms.max((1, 2, 3, 4, 5))[:, None]
 
 
 def _plan_quantum(model: Any, record: Record, solver: Any, throw: bool, name: str) -> Any:

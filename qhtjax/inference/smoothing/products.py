@@ -14,6 +14,7 @@ from qhtjax.inference.effects import (
     Packed,
     backward_stepper,
     balance,
+    cell_weights,
     check_effect,
     largest_exponent,
     log_overlap,
@@ -27,6 +28,7 @@ from qhtjax.status import Status, conclude, flag, worst
 from qhtjax.tracing import compiled
 
 _DRIFT = 0.02  # nats by which ln tr(ρ̃E) may change over a record, besides rounding
+_CANCELLED = 1e3  # in units of eps: a sum that is mostly rounding
 
 
 def combine(
@@ -61,22 +63,25 @@ def combine(
 def _combine(
     form: AbstractLinearForm, product: Callable[..., Any], past: Saved, future: Saved, edges: Array
 ) -> tuple[Any, Array, Array]:
-    def at_edge(past: Any, future: Any, edge: Array) -> tuple[Any, LogSum]:
+    def at_edge(past: Any, future: Any, edge: Array) -> tuple[Any, LogSum, Array]:
         state, effect = jax.tree.map(jnp.transpose, (past.expectations, future.expectations))
         total = past.log_likelihoods[0].plus(log_overlap(form.space, state, effect))
         for part in future.log_likelihoods[0]:
             total = total.plus(part)
-        return product(form, state, effect, edge), total
+        interference = cell_weights(form.space, state, effect).sum(0)  # its largest term is 1
+        return product(form, state, effect, edge), total, interference
 
-    values, totals = jax.vmap(at_edge, (1, 1, 0), 1)(past, future, edges)
-    # tr(ρ̃E) is constant in time, unless what matters has underflowed in one of the two.
+    values, totals, interference = jax.vmap(at_edge, (1, 1, 0), 1)(past, future, edges)
     last = LogSum(totals.rounded[:, -1:], totals.error[:, -1:])
-    dtype = last.error.dtype
-    rounding = 4 * float(jnp.finfo(dtype).eps) * (abs(last.rounded) + edges[-1].astype(dtype))
-    steady = (abs(totals.minus(last)) <= _DRIFT + rounding).all(1)
+    eps, bins = float(jnp.finfo(last.error.dtype).eps), edges[-1].astype(last.error.dtype)
+    # tr(ρ̃E) is constant in time, unless what matters has underflowed in one of the two.
+    steady = (abs(totals.minus(last)) <= _DRIFT + 4 * eps * (abs(last.rounded) + bins)).all(1)
+    forbidden = last.rounded[:, 0] == -jnp.inf
+    if getattr(product, "disturbs", False):  # it can open a way that interference had closed
+        steady |= (interference < _CANCELLED * eps).any(1)
+        forbidden = (values == 0).all((1, 2))
     finite = [jnp.isfinite(x).reshape(len(x), -1).all(1) for x in jax.tree.leaves(values)]
     lost = flag(Status.LOST_OVERLAP, ~jnp.stack([steady, *finite]).all(0))
-    forbidden = last.rounded[:, 0] == -jnp.inf
     return values, last.value[:, 0], jnp.where(forbidden, jnp.int32(Status.IMPOSSIBLE_RECORD), lost)
 
 

@@ -177,9 +177,11 @@ class KalmanStepper(AbstractGaussianStepper):
     def settle(self, state: State) -> tuple[State, Array]:
         return State(state.mean, state.energy * 0), state.energy
 
+    def covariance_at(self, edges: Any) -> Array:
+        return self.covariances[jnp.minimum(edges, len(self.covariances) - 1)]
+
     def _moments(self, state: State, edge: Array) -> GaussianState:
-        mean = rows.stack(state.mean).T
-        covariance = self.covariances[jnp.minimum(edge, len(self.covariances) - 1)]
+        mean, covariance = rows.stack(state.mean).T, self.covariance_at(edge)
         return GaussianState(mean, jnp.broadcast_to(covariance, (len(mean), *covariance.shape)))
 
     def elementwise(self) -> "KalmanStepper | None":
