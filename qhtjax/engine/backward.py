@@ -91,7 +91,7 @@ class Backward(AbstractStepper):
         return vectors if state.depths is None else self.form.space.weigh(vectors, -state.depths)
 
     def expose(self, state: Held, edge: Array) -> Array:
-        return self.form.expose(self._released(state))
+        return self.form.space.expose(self._released(state))
 
     def signals(self, state: Held, edge: Array) -> Array:
         raise TypeError("An effect predicts no record.")

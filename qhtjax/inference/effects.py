@@ -88,12 +88,33 @@ def run_backward(
     """The results of the retrofilter, with a flat batch and the edges in the order of time."""
     end = schedule.segments * schedule.save_every
     space, dtype = stepper.form.space, stepper.dtype
-    source, start = compiled(_begin)(run.source, end, space, effect, dtype)
+    source = run.source
+    if stepper.form.settings:
+        wanted_settings = Wanted(_Settings(stepper.form))
+        settings = run.forward(Schedule(schedule.bins, 1), wanted_settings, progress=progress)
+        source = compiled(_with_settings)(source, settings.saved.expectations)
+    source, start = compiled(_begin)(source, end, space, effect, dtype)
     padded = dataclasses.replace(schedule, bins=end, longest_block=stepper.longest_block)
     results = run_batch(
         (stepper,), padded, source, wanted, run.count, resume=start, progress=progress
     )
     return results._replace(saved=compiled(_flip)(results.saved))
+
+
+class _Settings(eqx.Module):
+    form: AbstractLinearForm
+
+    @property
+    def size(self) -> int:
+        return self.form.settings
+
+    def __call__(self, stepper: Any, state: Any, edge: Array) -> Array:
+        return self.form.settings_at(state, edge).T
+
+
+def _with_settings(source: Recorded, settings: Array) -> Recorded:
+    increments = jnp.concatenate([source.increments, settings[:, :-1] * source.root_dt], -1)
+    return Recorded(increments, source.counts, source.root_dt)
 
 
 def turned(source: Recorded, end: int) -> Recorded:

@@ -138,9 +138,17 @@ class AbstractLinearForm(eqx.Module):
     def unpack(self, vectors: Rows) -> Any:
         """Vectors of trace 1 as a state that the stepper's readouts accept."""
 
-    def expose(self, vectors: Array) -> Any:
-        """Stacked vectors as users write them, with the lanes first."""
-        return self.space.expose(vectors)
+    @property
+    def settings(self) -> int:
+        """How many real numbers a controller sets in each bin, from the record so far."""
+        return 0
+
+    def settings_at(self, state: Any, edge: Array) -> Array:
+        """Those `(settings, lanes)` numbers for the bin from `edge`, given the filter's state.
+
+        `step` gets them back as further currents, after those of the record.
+        """
+        raise TypeError("This model has no controller.")
 
     @property
     def reviewed(self) -> bool:

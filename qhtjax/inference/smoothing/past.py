@@ -84,7 +84,7 @@ class _WeakValue(eqx.Module):
         vectors = jordan_product(form.space, state, effect)
         unpacked = form.unpack(form.space.lay_out(vectors))
         return (
-            form.expose(vectors) if self.states else None,
+            form.stepper.expose(unpacked, edge) if self.states else None,
             None if self.readout is None else self.readout(form.stepper, unpacked, edge),
         )
 
