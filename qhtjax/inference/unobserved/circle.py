@@ -18,17 +18,17 @@ from qhtjax.inference.unobserved.great_circle import (
 )
 from qhtjax.inference.unobserved.moments import Moments
 from qhtjax.inference.unobserved.result import overlap
-from qhtjax.inference.unobserved.task import Task, filtered_states, observed_outcomes
+from qhtjax.inference.unobserved.task import Task, observed_outcomes
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.solvers.counts import count_powers
 from qhtjax.solvers.near_identity import exponential
 from qhtjax.solvers.series import expand, rank
-from qhtjax.status import Status, flag, python_integer, worst
+from qhtjax.status import Status, flag, python_integer
 from qhtjax.tracing import compiled, complex_dtype
 
 _MOST_POINTS = 4096
-_ALLOWED = 1e-3  # between the mean of the density and the filtered state
+_ALLOWED = 1e-3  # change in a state on a grid half as fine, where errors are 8 to 16 times larger
 
 
 class FokkerPlanck(eqx.Module):
@@ -56,23 +56,23 @@ def integrate_circle(task: Task, method: FokkerPlanck) -> tuple[Moments, Array, 
         raise ValueError("`qht.FokkerPlanck` takes no sub-steps. Use a smaller `dt`.")
     if channels[1]:
         count_powers(channels[1], most).check_size(method.points**2, "Use fewer `points`.")
-    kets = (qubit.basis @ grid_kets(method.points, float)).T.astype(complex_dtype(dtype))
-    filtered, status = filtered_states(task, task.model)
-    inputs = observed_outcomes(task.run), task.effects[:, task.schedule.edges], filtered
-    moments, gap = compiled(_integrate)(qubit, kets, most, task.schedule.edges, *inputs)
-    return moments, worst(status, flag(Status.COARSE_CIRCLE, ~(gap <= _ALLOWED))), kets
+    inputs = task.schedule.edges, observed_outcomes(task.run), task.effects[:, task.schedule.edges]
+
+    def solve(points: int) -> tuple[Moments, Any]:
+        kets = (qubit.basis @ grid_kets(points, float)).T.astype(complex_dtype(dtype))
+        return compiled(_integrate)(qubit, kets, most, *inputs), kets
+
+    (moments, kets), (coarse, _) = solve(method.points), solve(method.points // 2)
+    return moments, compiled(_converged)(moments.state, coarse.state), kets
+
+
+def _converged(fine: Array, coarse: Array) -> Array:
+    return flag(Status.COARSE_CIRCLE, ~(abs(fine - coarse) <= _ALLOWED).all((1, 2, 3)))
 
 
 def _integrate(
-    qubit: RealQubit,
-    kets: Array,
-    most: int,
-    edges: Array,
-    observed: Outcome,
-    effects: Array,
-    filtered: Array,
-) -> tuple[Moments, Array]:
-    """Also returns how far the mean of the density strays from the `filtered` states."""
+    qubit: RealQubit, kets: Array, most: int, edges: Array, observed: Outcome, effects: Array
+) -> Moments:
     points, dtype = len(kets), qubit.drift.dtype
     channels = len(observed.currents), len(observed.counts)
     flow = unobserved_flow(qubit, channels, points)
@@ -99,19 +99,17 @@ def _integrate(
 
     states = kets[:, :, None] * kets.conj()[:, None, :]
 
-    def mean(weights: Array) -> Array:
-        return jnp.tensordot(weights.astype(states.dtype), states, 1)
-
-    def one_record(record: tuple) -> tuple[Moments, Array]:
-        observed, effects, filtered = record
+    def one_record(record: tuple) -> Moments:
+        observed, effects = record
         start = jnp.zeros(points, dtype).at[0].set(1)
         past = jnp.concatenate([start[None], jax.lax.scan(step, start, observed)[1]])[edges]
         weights = past * overlap(effects[:, None], states[None])
         weights /= weights.sum(1, keepdims=True)
         zero = jnp.zeros(len(edges), dtype)
-        return Moments(mean(weights), zero + 1, zero, weights), abs(mean(past) - filtered).max()
+        mean = jnp.tensordot(weights.astype(states.dtype), states, 1)
+        return Moments(mean, zero + 1, zero, weights)
 
-    return jax.lax.map(one_record, (observed, effects, filtered))
+    return jax.lax.map(one_record, (observed, effects))
 
 
 def _measure(operators: Array, currents: tuple, weights: Array) -> Array:

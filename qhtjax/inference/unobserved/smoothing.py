@@ -18,7 +18,7 @@ from qhtjax.inference.unobserved.resets import sum_over_resets
 from qhtjax.inference.unobserved.result import Report, SmoothedQuantum
 from qhtjax.inference.unobserved.task import Task, filtered_states
 from qhtjax.inference.unobserved.trajectories import sample_true_states
-from qhtjax.models.adaptive.detector import Adaptive
+from qhtjax.models.adaptive.detector import Adaptive, plain_detectors
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.record import Record
 from qhtjax.status import Status, conclude, enforce, worst
@@ -66,7 +66,7 @@ def smooth_quantum(
     run = plan_run([model], record, solver=solver, throw=throw)
     hidden = () if unobserved is None else as_detectors(unobserved)
     if hidden:
-        completed(model, hidden)  # checks their shapes
+        completed(model, plain_detectors(hidden))  # checks their shapes
     report = Report.of(observables, model.dimension, save_states)
     schedule = schedule_for(run.clock, save_every)
     matches, clicks = audit(model, hidden, run.clock, run.steppers[0].dtype)
