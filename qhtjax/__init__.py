@@ -7,11 +7,17 @@ from qhtjax.decision.estimates import Estimate
 from qhtjax.decision.inversion import ExactErrors, exact_error_probabilities
 from qhtjax.decision.likelihood_ratio import log_likelihood_ratio, posterior
 from qhtjax.decision.rules import Decision, bayes_threshold, decide, neyman_pearson_threshold
+from qhtjax.design.ensembles import Ensemble, find_ensembles
+from qhtjax.design.oscillators import OscillatorFit, ensemble_residual, fit_oscillators
 from qhtjax.inference.filtering import Filtered, filter, log_likelihood
 from qhtjax.inference.retrofiltering import Retrofiltered, retrofilter
 from qhtjax.inference.riccati import riccati, steady_covariance
 from qhtjax.inference.simulation import Simulation, simulate
+from qhtjax.inference.smoothing.dispatch import smooth
+from qhtjax.inference.smoothing.past import PastProbabilities, past_probabilities, weak_values
+from qhtjax.inference.smoothing.result import Smoothed
 from qhtjax.inference.streaming import Stream, StreamState, stream
+from qhtjax.inference.unobserved.circle import FokkerPlanck
 from qhtjax.inference.unobserved.result import SmoothedQuantum, purity
 from qhtjax.models.adaptive.controllers import Controller, FiniteStateController
 from qhtjax.models.adaptive.detector import Adaptive
@@ -20,8 +26,10 @@ from qhtjax.models.classical.diffusion import DiffusionModel
 from qhtjax.models.classical.markov import MarkovModel
 from qhtjax.models.detectors import Counter, Heterodyne, Homodyne
 from qhtjax.models.discrete.model import DiscreteModel
+from qhtjax.models.gaussian.effects import GaussianEffect
 from qhtjax.models.gaussian.kalman_bucy import GaussianState
 from qhtjax.models.gaussian.model import GaussianModel
+from qhtjax.models.hybrid.model import HybridModel
 from qhtjax.models.interface import AbstractModel
 from qhtjax.models.modulated import Modulated
 from qhtjax.models.quantum.model import QuantumModel
@@ -41,22 +49,29 @@ __all__ = [
     "Decision",
     "DiffusionModel",
     "DiscreteModel",
+    "Ensemble",
     "ErrorProbabilities",
     "Estimate",
     "ExactErrors",
     "ExactMap",
     "Filtered",
     "FiniteStateController",
+    "FokkerPlanck",
+    "GaussianEffect",
     "GaussianModel",
     "GaussianState",
     "Heterodyne",
     "Homodyne",
+    "HybridModel",
     "MarkovModel",
     "Modulated",
+    "OscillatorFit",
+    "PastProbabilities",
     "QuantumModel",
     "Record",
     "Retrofiltered",
     "Simulation",
+    "Smoothed",
     "SmoothedQuantum",
     "Splitting",
     "Status",
@@ -65,14 +80,18 @@ __all__ = [
     "bayes_threshold",
     "chernoff",
     "decide",
+    "ensemble_residual",
     "error_probabilities",
     "exact_error_probabilities",
     "filter",
+    "find_ensembles",
+    "fit_oscillators",
     "log_likelihood",
     "log_likelihood_ratio",
     "log_moment",
     "neyman_pearson_threshold",
     "operators",
+    "past_probabilities",
     "posterior",
     "purity",
     "read_record",
@@ -80,6 +99,8 @@ __all__ = [
     "riccati",
     "scenarios",
     "simulate",
+    "smooth",
     "steady_covariance",
     "stream",
+    "weak_values",
 ]

@@ -72,7 +72,7 @@ class Status(enum.IntEnum):
 _MESSAGES = {
     Status.OK: "No problem.",
     Status.IMPOSSIBLE_RECORD: (
-        "Every hypothesis forbids this record, so they cannot be compared on it. Check the "
+        "This record is forbidden by every hypothesis given, so nothing follows from it. Check the "
         "record, or give the counters a `dark_rate`."
     ),
     Status.STRONG_DERIVATIVE: (

@@ -110,7 +110,8 @@ def run_once(function: Callable[..., T], *args: Any) -> T:
     """Run a little work whose cost is its compilation: at once if it can be, even under `jit`."""
     if not is_concrete(args):
         return compiled(function)(*args)
-    hasty = {"xla_backend_optimization_level": 0, "xla_cpu_use_fusion_emitters": False}
+    # Not with `xla_backend_optimization_level=0` too: together they miscompile on JAX 0.10.
+    hasty = {"xla_cpu_use_fusion_emitters": False}
     with now(True):
         return compiled(function, **(hasty if on_cpu() else {}))(*args)
 

@@ -78,6 +78,11 @@ _BUILT_IN = {
     "rabi-frequency": Scenario(scenarios.rabi_frequency, dt=0.05, duration=20.0),
     "blinking-emitter": Scenario(scenarios.blinking_emitter, dt=1e-6, duration=4e-5),
     "force-detection": Scenario(scenarios.force_detection, dt=0.1, duration=10.0),
+    "magnetometer": Scenario(scenarios.magnetometer, dt=0.05, duration=10.0),
+    "energy-quantization": Scenario(scenarios.energy_quantization, dt=0.05, duration=5.0),
+    "quadrature-equivalence": Scenario(scenarios.quadrature_equivalence, dt=0.05, duration=2.0),
+    "qubit-readout": Scenario(scenarios.qubit_readout, dt=0.005, duration=1.0),
+    "ion-readout": Scenario(scenarios.ion_readout, dt=1e-5, duration=1e-3),
 }
 
 HELP = (

@@ -1,6 +1,17 @@
 """Pictures of results. They need Matplotlib, which the `plot` extra installs."""
 
+from qhtjax.plot.bloch import bloch_bars, bloch_circle, bloch_density, bloch_ensemble, bloch_states
 from qhtjax.plot.bounds import bounds_over_time
 from qhtjax.plot.errors import error_probabilities, errors_over_time, roc_curve
 
-__all__ = ["bounds_over_time", "error_probabilities", "errors_over_time", "roc_curve"]
+__all__ = [
+    "bloch_bars",
+    "bloch_circle",
+    "bloch_density",
+    "bloch_ensemble",
+    "bloch_states",
+    "bounds_over_time",
+    "error_probabilities",
+    "errors_over_time",
+    "roc_curve",
+]

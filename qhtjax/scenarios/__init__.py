@@ -2,6 +2,18 @@
 
 from qhtjax.scenarios.emitter import blinking_emitter
 from qhtjax.scenarios.force import force_detection
+from qhtjax.scenarios.magnetometer import magnetometer
+from qhtjax.scenarios.oscillator import energy_quantization, quadrature_equivalence
 from qhtjax.scenarios.rabi import rabi_frequency
+from qhtjax.scenarios.readout import ion_readout, qubit_readout
 
-__all__ = ["blinking_emitter", "force_detection", "rabi_frequency"]
+__all__ = [
+    "blinking_emitter",
+    "energy_quantization",
+    "force_detection",
+    "ion_readout",
+    "magnetometer",
+    "quadrature_equivalence",
+    "qubit_readout",
+    "rabi_frequency",
+]

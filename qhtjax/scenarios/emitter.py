@@ -1,14 +1,8 @@
 """Does a single emitter blink?"""
 
-import numpy as np
-
-from qhtjax.models.detectors import Counter
-from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.operators import sigma_minus, sigma_plus
-from qhtjax.scenarios.rates import jump
+from qhtjax.models.classical.markov import MarkovModel
+from qhtjax.scenarios.parameters import check_rates
 from qhtjax.tracing import is_concrete
-
-_BRIGHT, _DARK = np.diag([1.0, 0.0]), np.diag([0.0, 1.0])
 
 
 def blinking_emitter(
@@ -18,10 +12,10 @@ def blinking_emitter(
     dark_clicks: float = 0.03e6,
     to_dark: float = 0.15e6,
     to_bright: float = 0.05e6,
-) -> tuple[QuantumModel, QuantumModel]:
+) -> tuple[MarkovModel, MarkovModel]:
     """Photon counts from a steady source (h0) or from one that blinks (h1). Rates are per second.
 
-    The blinking emitter starts in its steady state.
+    The blinking emitter's states are (bright, dark), and it starts in its steady state.
 
     Args:
         steady_clicks: The click rate under h0.
@@ -30,16 +24,14 @@ def blinking_emitter(
         to_dark: The rate of switching from bright to dark.
         to_bright: The rate of switching from dark to bright.
     """
-    switches = [jump(to_dark, sigma_minus, "to_dark"), jump(to_bright, sigma_plus, "to_bright")]
+    check_rates(steady_clicks=steady_clicks, bright_clicks=bright_clicks, dark_clicks=dark_clicks)
+    check_rates(to_dark=to_dark, to_bright=to_bright)
     if is_concrete(to_dark, to_bright) and to_dark + to_bright == 0:
         raise ValueError("`to_dark` and `to_bright` cannot both be 0: there is no steady state.")
-    light = jump(bright_clicks, _BRIGHT, "bright_clicks") + jump(dark_clicks, _DARK, "dark_clicks")
-    steady = QuantumModel(
-        initial=[1.0], detectors=[Counter(jump(steady_clicks, np.eye(1), "steady_clicks"))]
-    )
-    blinking = QuantumModel(
-        initial=(to_bright * _BRIGHT + to_dark * _DARK) / (to_bright + to_dark),
-        detectors=[Counter(light)],
-        dissipators=switches,
+    steady = MarkovModel(rates=[[0.0]], initial=[1.0], click_rates=[steady_clicks])
+    blinking = MarkovModel(
+        rates=[[0.0, to_dark], [to_bright, 0.0]],
+        initial=[rate / (to_bright + to_dark) for rate in (to_bright, to_dark)],
+        click_rates=[bright_clicks, dark_clicks],
     )
     return steady, blinking

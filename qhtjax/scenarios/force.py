@@ -1,13 +1,10 @@
 """Is a random force acting on a mirror?"""
 
-from typing import Any
-
 import numpy as np
 
 from qhtjax.models.detectors import Homodyne
 from qhtjax.models.gaussian.model import GaussianModel
-from qhtjax.scenarios.rates import jump
-from qhtjax.tracing import is_concrete
+from qhtjax.scenarios.parameters import check_positive, jump
 
 _POSITION, _MOMENTUM = np.eye(2)
 
@@ -34,15 +31,7 @@ def force_detection(
         force_decay: The rate at which the force forgets its past.
         force_noise: B, the variance of the noise that drives the force.
     """
-    values: dict[str, Any] = {
-        "omega": omega,
-        "mass": mass,
-        "noise": noise,
-        "efficiency": efficiency,
-    }
-    for name, value in values.items():
-        if is_concrete(value) and not value > 0:
-            raise ValueError(f"`{name}` must be positive, not {value}.")
+    check_positive(omega=omega, mass=mass, noise=noise, efficiency=efficiency)
     position, momentum = np.diag(_POSITION), np.diag(_MOMENTUM)
     probe = jump(1 / (4 * noise * efficiency), _POSITION, "noise")
     mirror = GaussianModel.from_quantum(

@@ -6,7 +6,7 @@ from typing import Any
 from qhtjax.models.detectors import Counter, Heterodyne, Homodyne
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.operators import ground, sigma_minus, sigma_x
-from qhtjax.scenarios.rates import jump
+from qhtjax.scenarios.parameters import jump
 
 _DETECTORS: dict[str, Any] = {"homodyne": Homodyne, "heterodyne": Heterodyne, "counting": Counter}
 

@@ -67,7 +67,7 @@ def test_forbidden_records(x64):
         assert qht.log_likelihood_ratio(driven, dark, record) == -np.inf
         assert qht.decide(dark, driven, record).posterior.tolist() == [0, 1]
         assert qht.posterior([dark, driven], record).tolist() == [0, 1]
-        with pytest.raises(ValueError, match="Every hypothesis forbids"):
+        with pytest.raises(ValueError, match="forbidden by every hypothesis"):
             qht.log_likelihood_ratio(dark, dark, record)
 
 

@@ -28,6 +28,11 @@ class AbstractClassicalModel(AbstractModel):
     def points(self) -> Any:
         """The value of the hidden process at each node, in the shape of a state."""
 
+    @property
+    @abc.abstractmethod
+    def shape(self) -> tuple[int, ...]:
+        """Of a state."""
+
     def initial_state(self) -> Array:
         process = self.process()
         return jnp.asarray(process.initial, self.dtype).reshape(process.shape)
@@ -50,7 +55,7 @@ class AbstractClassicalModel(AbstractModel):
 
     def from_coordinates(self, coordinates: Array) -> Array:
         """The weights g in the shape of a state. Divide by their sum for the probabilities."""
-        return coordinates.reshape(*coordinates.shape[:-1], *self.process().shape)
+        return coordinates.reshape(*coordinates.shape[:-1], *self.shape)
 
     def drift(self, time: Any, coordinates: Array, args: Any = None) -> Array:
         """The Itô drift `𝓛g`, where 𝓛 is the forward Kolmogorov generator."""

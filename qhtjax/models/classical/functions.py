@@ -1,5 +1,7 @@
 """Users' functions of a hidden state."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import jax
@@ -8,7 +10,7 @@ import numpy as np
 
 from qhtjax.models.classical.process import check_real
 from qhtjax.models.modulated import as_array
-from qhtjax.tracing import array_module, full_precision, is_concrete
+from qhtjax.tracing import array_module, full_precision
 
 
 def as_field(value: Any, name: str) -> Any:
@@ -16,23 +18,36 @@ def as_field(value: Any, name: str) -> Any:
     return value if value is None or callable(value) else check_real(as_array(value, name), name)
 
 
-@full_precision
-def on_points(field: Any, name: str, *, points: np.ndarray, shape: tuple[int, ...]) -> Any:
-    """The `(*shape, ...)` values of a function or a constant; in NumPy unless they are traced."""
-    dtype = jax.dtypes.canonicalize_dtype(float)
-    if not callable(field):
-        return array_module(field).broadcast_to(field.astype(dtype), shape + field.shape)
-    flat = points.reshape(-1, *points.shape[len(shape) :])
+@contextlib.contextmanager
+def tracing_advice(name: str) -> Iterator[None]:
     try:
-        with jax.ensure_compile_time_eval():
-            values = jax.vmap(lambda x: jnp.asarray(field(x)))(jnp.asarray(flat))
+        yield
     except TypeError as error:
         raise ValueError(
             f"{name} must be a function of x alone that JAX can trace: use `jax.numpy` for "
             f"`numpy` and `math`, and `jnp.where` for `if`. It raised: {str(error).splitlines()[0]}"
         ) from error
-    values = check_real(np.asarray(values) if is_concrete(values) else values, name)
-    return values.astype(dtype).reshape(shape + values.shape[1:])
+
+
+def flatten_points(points: np.ndarray, shape: tuple[int, ...]) -> np.ndarray:
+    """The value of the hidden state at each node, along one axis."""
+    return points.reshape(-1, *points.shape[len(shape) :])
+
+
+@full_precision
+def on_points(
+    field: Any, name: str, *, points: np.ndarray, shape: tuple[int, ...], real: bool = True
+) -> Any:
+    """The `(*shape, ...)` values of a function or a constant; in NumPy unless they are traced."""
+    if callable(field):
+        with tracing_advice(name), jax.ensure_compile_time_eval():
+            nodes = jnp.asarray(flatten_points(points, shape))
+            values = jax.vmap(lambda x: jnp.asarray(field(x)))(nodes)
+        values = array_module(values).asarray(values).reshape(shape + values.shape[1:])
+    else:
+        values = array_module(field).broadcast_to(field, shape + field.shape)
+    values = check_real(values, name) if real else values
+    return values.astype(jax.dtypes.canonicalize_dtype(float if real else complex))
 
 
 def as_observables(observables: Any, points: np.ndarray, shape: tuple[int, ...]) -> Any:

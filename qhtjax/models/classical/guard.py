@@ -14,6 +14,7 @@ from qhtjax.solvers.rows import Rows
 from qhtjax.status import Status, flag, worst
 
 CUTOFF_WEIGHT = 1e-4  # moves ln Λ by about 1e-3
+_PEAK = 10  # how far above the tolerance an error may be for a moment
 _ROUGHEST = 1.0  # Σ|second differences| of a Gaussian whose deviation is 0.98 cells
 
 
@@ -30,7 +31,8 @@ class Guard(eqx.Module):
 
     @classmethod
     def of(cls, process: Process, coarseness: Array | None = None) -> "Guard":
-        means = {} if coarseness is None else {Status.TOO_COARSE: coarseness}
+        """`coarseness` is each node's error over the tolerance, if that was not judged before."""
+        means = {} if coarseness is None else {Status.TOO_COARSE: coarseness / _PEAK}
         if process.cutoff is not None:
             status = Status.TRUNCATED_GRID if process.on_grid else Status.TRUNCATED_CHAIN
             means[status] = (process.cutoff / CUTOFF_WEIGHT).astype(process.initial.dtype)

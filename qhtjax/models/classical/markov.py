@@ -77,6 +77,10 @@ class MarkovModel(AbstractClassicalModel):
         return real_dtype(*(array for array in arrays if array is not None))
 
     @property
+    def shape(self) -> tuple[int, ...]:
+        return self.initial.shape
+
+    @property
     def points(self) -> np.ndarray:
         return np.arange(len(self.initial), dtype=np.int32)
 

@@ -20,7 +20,7 @@ from qhtjax.models.linear_form import Space
 from qhtjax.solvers.bin_map import AbstractBinMap
 from qhtjax.solvers.classical.counted import Counted
 from qhtjax.solvers.classical.emission import Emission
-from qhtjax.solvers.classical.midpoint import Midpoint, midpoint_errors, strengths
+from qhtjax.solvers.classical.midpoint import Midpoint, strengths
 from qhtjax.solvers.classical.paths import Frame, sum_paths
 from qhtjax.solvers.classical.transport import AbstractMotion, Jumps
 from qhtjax.solvers.classical.zakai import StockStep
@@ -40,30 +40,22 @@ _INTERVALS = 16  # of a lattice of paths, for each of the solver's `substeps`
 _CHEAP, _MOST = 2**15, 2**22  # numbers in the map of a bin
 _MOST_PRODUCTS = 2**33  # in one doubling of a lattice
 _TABLE = 2**27  # the same, for a table of counts
-_PEAK = 10  # how far above the tolerance the error may be for a moment
 
 
 class Survey(eqx.Module):
     """How hard a bin is. All is in the units of one bin.
 
     Attributes:
-        errors: `midpoint_errors` from each node, and `error` their typical mean.
-        jump: The same error, in a bin that holds the chain's largest jump.
         clicks: The largest mean count.
         swing: About the most nats by which one bin changes the odds of two nodes.
         lengths: Of the axes of a lattice of paths.
-        classes: See `AbstractHiddenStepper`.
     """
 
-    errors: Array
-    error: Array
-    jump: Array
+    motion: moving.Survey
     clicks: Array
     swing: Array
     norm: Array
     lengths: Array
-    classes: Array | None
-    status: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -91,7 +83,7 @@ def plan(
         found = run(_survey, process, dt, clock.bins, steps)
     seen = known(found)
     survey = found if seen is None else seen
-    status = worst(status, process.status, survey.status)
+    status = worst(status, process.status, survey.motion.status)
     if is_concrete(status) and status:
         seen = None  # its numbers mean nothing
 
@@ -102,14 +94,13 @@ def plan(
         status = worst(status, flag(Status.TOO_MANY_COUNTS, overflows))
     tolerance = getattr(solver, "tolerance", TOLERANCE)
     route = _route(process, solver, seen, traced, max_counts, tolerance)
-    status = worst(status, flag(Status.TOO_COARSE, _too_coarse(route, survey, process, tolerance)))
+    status = worst(status, flag(Status.TOO_COARSE, _too_coarse(route, survey, tolerance)))
 
     emission = dataclasses.replace(process.emission, max_counts=max_counts)
     with now(not traced):
         maps = run(_build, process.motion, emission, dt, route, steps)
-    coarseness = survey.errors / (_PEAK * tolerance * route.substeps**2) if steps else None
-    classes = survey.classes
-    if draws or (classes is not None and not traced and not classes.any()):
+    classes = survey.motion.classes
+    if draws or (classes is not None and is_concrete(classes) and classes.all()):
         classes = None
     xp = jnp if traced else np
     return ClassicalStepper(
@@ -118,43 +109,26 @@ def plan(
         initial=process.initial,
         points=points,
         rates=xp.concatenate([emission.signals, emission.means], 1).T,
-        guard=Guard.of(process, coarseness),
+        guard=Guard.of(
+            process, survey.motion.errors / tolerance / route.substeps**2 if steps else None
+        ),
         classes=classes,
         status=status,
-        block=LONGEST_BLOCK if classes is None else held_block(seen and float(seen.swing)),
-        noise_shape=NoiseShape(currents, 1 + counters, route.substeps),
-        max_counts=max_counts,
+        block=LONGEST_BLOCK if classes is None else moving.held_block(seen and float(seen.swing)),
+        noise=NoiseShape(currents, 1 + counters, route.substeps),
+        most_counts=max_counts,
     )
 
 
-def held_block(swing: float | None) -> int:
-    """The bins after which a class that is held up must be looked at again."""
-    if swing is None:
-        return 4
-    return 2 ** int(np.log2(np.clip(16 / max(swing, 1e-3), 1, LONGEST_BLOCK)))
-
-
 def _survey(process: Process, dt: Array, bins: Array, steps: int) -> Survey:
-    process = jax.lax.stop_gradient(process)
-    motion, emission = process.motion.per_step(dt), process.emission.per_step(dt)
-    values, zero = strengths(emission), jnp.zeros((), dt.dtype)
-    errors = midpoint_errors(moving.transport(motion, steps), values)
-    jump, classes = zero, None
-    if isinstance(motion, Jumps):
-        squares = ((values[:, None] - values[None]) ** 2).sum(2)
-        jump = jnp.where(motion.rates > 0, squares, 0).max() / 12
-        classes = moving.unfed_classes(motion.rates)
+    motion, emission = jax.lax.stop_gradient((process.motion, process.emission.per_step(dt)))
     spread, clicks = jnp.ptp(emission.signals, axis=0), emission.means.sum(1).max()
     return Survey(
-        errors=errors,
-        error=errors @ moving.typical_state(motion, process.initial, bins, steps),
-        jump=jump,
+        motion=moving.survey(process, strengths(emission), dt, bins, steps),
         clicks=clicks,
         swing=(spread**2).sum() / 2 + 8 * clicks,
-        norm=motion.norm,
+        norm=motion.norm * dt,
         lengths=Frame.of(emission).lengths(emission),
-        classes=classes,
-        status=moving.stiffness_status(motion),
     )
 
 
@@ -168,35 +142,27 @@ def _route(
     if process.on_grid:
         if isinstance(solver, ExactMap):
             raise ValueError("`ExactMap` takes no grid. Use `qht.Splitting(substeps=n)`.")
-        error = None if survey is None else float(survey.error) / limit
+        error = None if survey is None else float(survey.motion.worst)
         lattice = Lattice(1, currents, counters, counts, 1)
-        return Route("midpoint", substeps=substeps_for(solver, error, lattice, process.nodes))
+        return Route(
+            "midpoint", substeps=moving.substeps_for(solver, error, lattice, process.nodes)
+        )
 
     size, asked = process.nodes, getattr(solver, "substeps", None)
     if size == 1 or not (currents or counters):
         return Route("midpoint")
     # A traced rate of zero hides a jump that its derivative sees.
     exact = isinstance(solver, ExactMap) or (asked or 1) > 1 or (traced and size <= _FEW)
-    if not exact and survey is not None and survey.jump == 0:
+    if not exact and survey is not None and survey.motion.jump == 0:
         return Route("midpoint")
     strict = limit / (50 if size <= _FEW else 10)
-    fine = survey is None or (survey.error <= strict and survey.jump <= 2.5 * limit)
+    fine = survey is None or (survey.motion.error <= strict and survey.motion.worst <= limit)
     if not currents and count_powers(counters, counts).pair_count * max(size**2, 128) <= _TABLE:
         return Route("counted" if exact or size <= _FEW or not fine else "midpoint")
     if fine and not exact:
         return Route("midpoint")
     lattice = _lattice(size, min(size - 1, currents + counters), survey, asked, limit)
     return Route("paths", lattice) if lattice else Route("midpoint")
-
-
-def substeps_for(solver: Any, excess: float | None, lattice: Lattice, numbers: int) -> int:
-    """The steps in a bin whose error is `excess` times too large, if they are affordable."""
-    needed = 1 if excess is None else max(1, math.ceil(math.sqrt(excess)))
-    steps = solver.substeps or min(needed, 2**12)
-    lattice = dataclasses.replace(lattice, steps=steps)
-    if steps > 1 and solver.substeps and lattice.edges_a_step * numbers > 2**27:
-        raise ValueError(f"{steps} `substeps` would not fit in memory. Use a smaller `dt`.")
-    return steps if solver.substeps or lattice.cost * numbers <= _MOST else 1
 
 
 def _lattice(
@@ -218,7 +184,7 @@ def _lattice(
     return shape if fits else ()
 
 
-def _too_coarse(route: Route, survey: Survey, process: Process, tolerance: float) -> Any:
+def _too_coarse(route: Route, survey: Survey, tolerance: float) -> Any:
     if route.kind == "stock":
         return survey.norm > 2 * LARGEST_STEP
     if route.kind == "counted":
@@ -226,8 +192,7 @@ def _too_coarse(route: Route, survey: Survey, process: Process, tolerance: float
     if route.kind == "paths":
         spacings = survey.lengths / (np.array(route.lattice, survey.lengths.dtype) - 1)
         return (spacings**2 > 8.01 * tolerance).any()
-    allowed = tolerance * route.substeps**2
-    return (survey.error > allowed) | (survey.jump > 2.5 * allowed)
+    return survey.motion.worst > tolerance * route.substeps**2
 
 
 def _build(

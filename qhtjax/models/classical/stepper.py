@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, NamedTuple
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -43,8 +44,7 @@ class AbstractHiddenStepper(AbstractStepper):
     """Filters a vector that holds a probability, or a density matrix, at each node.
 
     Attributes:
-        classes: `(masses, masses)`, 1.0 between the members of each class that nothing outside
-            it feeds. Such classes are held up. `None` if that does not matter.
+        classes: What `class_masses` needs, or `None` if no class has to be held up.
     """
 
     space: eqx.AbstractVar[Space]
@@ -52,6 +52,8 @@ class AbstractHiddenStepper(AbstractStepper):
     guard: eqx.AbstractVar[Guard]
     classes: eqx.AbstractVar[Any]
     block: eqx.AbstractVar[int]
+    noise: eqx.AbstractVar[NoiseShape]
+    most_counts: eqx.AbstractVar[int]
 
     @abc.abstractmethod
     def bin_map(self, shared: Any) -> AbstractBinMap: ...
@@ -64,6 +66,10 @@ class AbstractHiddenStepper(AbstractStepper):
     @abc.abstractmethod
     def node_masses(self, vector: Rows) -> Rows: ...
 
+    @abc.abstractmethod
+    def class_masses(self, masses: Rows) -> tuple[Rows, Array]:
+        """For each mass: that of its class, and whether nothing outside feeds that class."""
+
     @property
     def dtype(self) -> np.dtype:
         return self.initial.dtype
@@ -71,6 +77,14 @@ class AbstractHiddenStepper(AbstractStepper):
     @property
     def longest_block(self) -> int:
         return self.block
+
+    @property
+    def noise_shape(self) -> NoiseShape:
+        return self.noise
+
+    @property
+    def max_counts(self) -> int:
+        return self.most_counts
 
     def start(self, lanes: int, memory: Memory | None = None) -> State:
         vector: Rows
@@ -124,6 +138,9 @@ class AbstractHiddenStepper(AbstractStepper):
     def settle(self, state: State) -> tuple[State, Array]:
         forbidden = self.space.trace(state.vector) == 0
         state, log = self._normalise(state)
+        if self.space.levels > 1:
+            state, more = self._normalise(_change(state, self.space.repair))
+            log += more
         if state.depths is not None:
             state, shift = self._hold_up(state)
             state, more = self._normalise(state)
@@ -136,9 +153,7 @@ class AbstractHiddenStepper(AbstractStepper):
         return _change(state, lambda x: rows.scale(x, factor)), -jnp.log(factor)
 
     def _hold_up(self, state: State) -> tuple[State, Array]:
-        masses = self.space.masses(state.vector)
-        totals = rows.each(jnp.maximum, Matrix(self.classes)(masses), masses)
-        unfed = jnp.diagonal(self.classes) > 0
+        totals, unfed = self.class_masses(self.space.masses(state.vector))
         lifts, depths, shift = lift_masses(totals, state.depths, unfed)
 
         def lift(vector: Rows) -> Rows:
@@ -188,13 +203,16 @@ class HiddenForm(AbstractLinearForm):
 
 
 class Readout(eqx.Module):
-    """The means of the rows of a matrix."""
+    """The means of the rows of a matrix, which may have an `imaginary` part."""
 
-    values: Matrix
+    real: Matrix
+    imaginary: Matrix | None = None
     elementwise: ClassVar[bool] = True  # on unrolled states
 
     def __call__(self, stepper: AbstractHiddenStepper, state: State, edge: Array) -> Array:
-        return rows.stack(self.values(stepper.at_edge(state))).T
+        vector = stepper.at_edge(state)
+        real = rows.stack(self.real(vector)).T
+        return real if self.imaginary is None else jax.lax.complex(real, self.imaginary(vector).T)
 
 
 class ClassicalStepper(AbstractHiddenStepper):
@@ -209,8 +227,8 @@ class ClassicalStepper(AbstractHiddenStepper):
     classes: Any
     status: Any
     block: int = eqx.field(static=True)
-    noise_shape: NoiseShape = eqx.field(static=True)
-    max_counts: int = eqx.field(static=True)
+    noise: NoiseShape = eqx.field(static=True)
+    most_counts: int = eqx.field(static=True)
 
     def bin_map(self, shared: Any) -> AbstractBinMap:
         return self.maps
@@ -221,6 +239,10 @@ class ClassicalStepper(AbstractHiddenStepper):
 
     def node_masses(self, vector: Rows) -> Rows:
         return vector
+
+    def class_masses(self, masses: Rows) -> tuple[Rows, Array]:
+        totals = rows.each(jnp.maximum, Matrix(self.classes)(masses), masses)
+        return totals, jnp.diagonal(self.classes) > 0
 
     @property
     def footprint(self) -> int:

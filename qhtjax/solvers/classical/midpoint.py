@@ -66,19 +66,17 @@ def strengths(emission: Emission) -> Array:
     return jnp.concatenate([emission.signals, 2 * jnp.sqrt(emission.means)], 1)
 
 
-def midpoint_errors(transport: AbstractTransport, values: Array) -> Array:
-    """From each node, about how far `Midpoint` is off in the log-likelihood of one bin.
+def midpoint_errors(transport: AbstractTransport, values: Array) -> tuple[Array, Array]:
+    """From each node, two ways in which the value at the middle of a bin is not its mean.
 
-    The bin's mean signal is taken at its middle. That misses the signal's curvature, and
-    overstates its variance by a sixth of its mean squared change.
+    It overstates the variance by twice the first result, and is off by the second on average.
 
     Args:
-        values: `(nodes, channels)`, the signals in units of one bin's noise.
+        values: `(nodes, channels)`, functions of the hidden state.
     """
-    values -= values[:1]
     both = jnp.concatenate([values, values**2], 1)
     middle = jax.vjp(transport.leave, both)[1](both)[0]
     later, squares = jnp.split(jax.vjp(transport.enter, both)[1](middle)[0], 2, 1)
     change = squares - 2 * values * later + values**2
     curvature = values - 2 * middle[:, : values.shape[1]] + later
-    return jnp.abs(change).sum(1) / 12 + jnp.sqrt((curvature**2).sum(1)) / 6
+    return jnp.abs(change).sum(1) / 12, jnp.sqrt((curvature**2).sum(1)) / 6

@@ -19,7 +19,7 @@ from qhtjax.solvers.classical.emission import AbstractClassicalMap, Emission
 from qhtjax.solvers.near_identity import MAX_DOUBLINGS, halvings, norm, repeat, taylor_change
 from qhtjax.solvers.rows import Rows
 
-_FEWEST_DOUBLINGS = 8  # after which it no longer matters where in its slice a jump was put
+_SLICES = 4  # doublings, beyond one slice a node, after which a jump's place in its slice is lost
 _NARROWEST = 1e-3  # of a lattice, so that a signal that all states share has a derivative
 
 
@@ -107,7 +107,8 @@ def _at_least_zero(values: Array) -> Array:
 def _moved(generator: Array, places: Array, shape: tuple[int, ...]) -> Array:
     """`(to, from, *shape)` chances of paths with a jump. State i has its means at `places[i]`."""
     dtype, axes = generator.dtype, range(len(shape))
-    doublings = halvings(norm(generator)) + _FEWEST_DOUBLINGS
+    fewest = max(shape).bit_length() + _SLICES
+    doublings = halvings(norm(generator)) + fewest
     small = generator * rows.power_of_two(-doublings, dtype)
     first = taylor_change(small.__matmul__, jnp.eye(len(small), dtype=dtype), 6)
     first = _at_least_zero(first - jnp.diag(jnp.expm1(jnp.diagonal(small))))
@@ -128,7 +129,7 @@ def _moved(generator: Array, places: Array, shape: tuple[int, ...]) -> Array:
         return _sharpen(sum(parts[1:], parts[0])), 2 * exponents
 
     start = _share(spread(first), [(to + source) / 2 for to, source in ends], shape)[0]
-    most = MAX_DOUBLINGS + _FEWEST_DOUBLINGS
+    most = MAX_DOUBLINGS + fewest
     return repeat(jax.checkpoint(double), (start, jnp.diagonal(small)), doublings, most)[0]
 
 

@@ -1,0 +1,1 @@
+"""A quantum system driven by a hidden classical process."""

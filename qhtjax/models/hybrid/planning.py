@@ -1,0 +1,139 @@
+"""Planning a hybrid model: one solver that suits the system at every node, and the hidden motion."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.models.classical import motion as moving
+from qhtjax.models.classical.guard import Guard
+from qhtjax.models.classical.motion import known
+from qhtjax.models.classical.process import Process
+from qhtjax.models.hybrid.nodes import Nodes
+from qhtjax.models.hybrid.stepper import HybridStepper
+from qhtjax.models.interface import LONGEST_BLOCK, Clock, NoiseShape
+from qhtjax.models.linear_form import Space
+from qhtjax.models.modulated import pin_functions
+from qhtjax.models.quantum import planning as quantum
+from qhtjax.models.quantum.model import QuantumModel
+from qhtjax.models.quantum.stepper import QuantumStepper
+from qhtjax.models.quantum.timeline import Timeline
+from qhtjax.solvers.classical.transport import AbstractMotion, AbstractTransport
+from qhtjax.solvers.counts import count_limit
+from qhtjax.solvers.formats import dense
+from qhtjax.solvers.solver import TOLERANCE
+from qhtjax.solvers.splitting import Splitting
+from qhtjax.solvers.stages import TAYLOR_REACH
+from qhtjax.solvers.substeps import Lattice
+from qhtjax.solvers.survey import Survey
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import compiled, is_concrete
+
+_MOST_TAYLOR_STEPS = 1000
+
+
+def plan(
+    process: Process,
+    points: Any,
+    systems: Nodes,
+    clock: Clock,
+    solver: Any,
+    max_counts: int | None,
+    draws: bool,
+) -> HybridStepper:
+    """See `AbstractModel.plan`. `systems` holds the `QuantumModel` of each node."""
+    solver = Splitting() if solver is None else solver
+    dtype = process.initial.dtype
+    dt = np.asarray(clock.dt, dtype)
+    steps, status = moving.implicit_steps(process, dt, getattr(solver, "taylor_steps", None))
+    timelines = systems.transform(lambda system: _timeline(system, clock, dtype))
+    found = compiled(_survey)(process, timelines, dt, clock.bins, steps)
+    seen = known(found)
+    inner, outer, valid = found if seen is None else seen
+    status = worst(status, process.status, outer.status, valid)
+    example = systems.example
+    if seen is not None and not np.max(status) and isinstance(solver, Splitting):
+        clicks, counters = float(inner.clicks), example.channels[1]
+        counts = count_limit(solver.max_counts, max_counts, draws, clicks, counters, True)
+        solver = _resolve(solver, inner, outer, example, process.nodes, counts)
+
+    def one(system: QuantumModel) -> QuantumStepper:
+        arguments = system._equation, system.initial, clock, solver, dtype, max_counts, draws
+        return quantum.plan(*arguments, traced_basis=False)
+
+    steppers = systems.transform(one)
+    first = steppers.example
+    substeps, tolerance = first.solver.steps, getattr(solver, "tolerance", TOLERANCE)
+    coarse = flag(Status.TOO_COARSE, outer.worst > tolerance * substeps**2)
+    status = worst(status, coarse, first.status.max())
+
+    unfed = np.zeros(example.dimension, bool)
+    if first.unfed is not None:
+        unfed = steppers.map(lambda each: each.unfed).all(0)
+    reducible = outer.classes is not None and not (seen and outer.classes.all())
+    holds = not draws and (reducible or not is_concrete(unfed) or bool(unfed.any()))
+    swing = seen and 2 * example.channels[0] * float(inner.signal) ** 2 + 4 * float(inner.clicks)
+    noise = first.noise_shape
+    return HybridStepper(
+        systems=steppers,
+        transport=compiled(_transport)(process.motion, dt / substeps, steps),
+        space=Space(process.shape, first.structure.dimension, False, first.basis),
+        initial=steppers.map(lambda each, weight: weight * each.initial, process.initial).ravel(),
+        points=points,
+        guard=Guard.of(process, outer.errors / tolerance / substeps**2 if steps else None),
+        classes=(outer.classes, unfed) if holds else None,
+        status=status,
+        clips=process.on_grid,
+        block=moving.held_block(swing) if holds else LONGEST_BLOCK,
+        noise=NoiseShape(noise.normals, noise.uniforms + 1, substeps),
+        most_counts=first.max_counts,
+    )
+
+
+def _timeline(system: QuantumModel, clock: Clock, dtype: np.dtype) -> Timeline:
+    equation = pin_functions(system._equation).map_matrices(dense)
+    return Timeline(equation, clock if equation.varies else Clock(clock.dt, 1), dtype)
+
+
+def _survey(
+    process: Process, timelines: Nodes, dt: Array, bins: Array, steps: int
+) -> tuple[Survey, moving.Survey, Array]:
+    """The hardest that the system is at any node, how it follows the motion, and its `Status`."""
+
+    def effects(timeline: Timeline) -> Array:
+        """Numbers whose differences between nodes show in one bin."""
+        at = jax.lax.stop_gradient(timeline.at_edge(timeline.clock.bins // 2)).per_step(dt)
+        turn = at.hamiltonian - at.identity * jnp.diagonal(at.hamiltonian).mean()
+        seen = jnp.concatenate([turn[None], at.measured, at.displaced, at.dissipators / 2]).ravel()
+        return jnp.concatenate([seen.real, seen.imag]) * (2 / math.sqrt(at.dimension))
+
+    inner, valid = jax.tree.map(lambda leaf: leaf.max(0), timelines.map(Timeline.survey))
+    return inner, moving.survey(process, timelines.map(effects), dt, bins, steps), valid
+
+
+def _resolve(
+    solver: Splitting,
+    inner: Survey,
+    outer: moving.Survey,
+    system: QuantumModel,
+    nodes: int,
+    counts: int,
+) -> Splitting:
+    """The settings that the system's own plan would choose, if its values were not traced."""
+    own = float(inner.error) * (system.dimension <= quantum._ALL_LEVELS_MATTER)
+    lattice = Lattice(1, *system.channels, counts, 2)
+    error, numbers = max(own, float(outer.worst)), nodes * system.dimension**2
+    steps = moving.substeps_for(solver, error, lattice, numbers)
+    size = float(inner.norm) / steps / (1 if system.channels[1] or not system.channels[0] else 2)
+    taylor = solver.taylor_steps or math.ceil(np.clip(size / TAYLOR_REACH, 1, _MOST_TAYLOR_STEPS))
+    return dataclasses.replace(
+        solver, substeps=steps, taylor_steps=taylor, max_counts=counts or None
+    )
+
+
+def _transport(motion: AbstractMotion, dt: Array, steps: int) -> AbstractTransport:
+    return moving.transport(motion.per_step(dt), steps)
