@@ -36,10 +36,7 @@ class Backward(AbstractStepper):
     end: Any
     bins: Any
     padded: bool = eqx.field(static=True)
-
-    @property
-    def status(self) -> Any:  # type: ignore[override]
-        return self.form.stepper.status
+    status: Any
 
     def start(self, lanes: int, memory: Held | None = None) -> Held:
         space = self.form.space

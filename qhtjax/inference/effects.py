@@ -77,9 +77,8 @@ def check_effect(effect: Any, space: Space, run: Run, throw: bool) -> tuple[Any,
 def backward_stepper(form: AbstractLinearForm, schedule: Schedule) -> Backward:
     """Its run is padded to whole segments, so that it saves the edges that the filter saves."""
     end = schedule.segments * schedule.save_every
-    return Backward(
-        form, np.array(end, np.int32), np.array(schedule.bins, np.int32), end > schedule.bins
-    )
+    edge, bins = (np.array(x, np.int32) for x in (end, schedule.bins))
+    return Backward(form=form, end=edge, bins=bins, padded=end > schedule.bins, status=None)
 
 
 def run_backward(

@@ -28,7 +28,7 @@ class Run(NamedTuple):
     status: Any
 
     @property
-    def count(self) -> int:
+    def count(self) -> int:  # type: ignore[override]
         return math.prod(self.batch_shape)
 
     def unflatten(self, tree: Any) -> Any:

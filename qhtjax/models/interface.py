@@ -272,11 +272,12 @@ def check_models(*models: Any) -> tuple[int, int]:
 
 def controllers_status(*models: AbstractModel) -> Any:
     """Whether hypotheses run the same controllers, as a `Status`."""
+    structure: Any
     leaves, structure = jax.tree.flatten(models[0].controllers)
     found = []
     for model in models[1:]:
         others, other = jax.tree.flatten(model.controllers)
-        if other != structure:
+        if structure != other:
             return np.int32(Status.DIFFERENT_CONTROLLERS)
         found += [
             flag(Status.DIFFERENT_CONTROLLERS, ~_equal(a, b))

@@ -58,7 +58,7 @@ class Space(eqx.Module):
         identity = self.identity(dtype)
         return jnp.broadcast_to((identity / identity.sum())[:, None], (self.size, lanes))
 
-    def metric(self, dtype: Any) -> np.ndarray:
+    def metric(self, dtype: Any) -> Any:
         """The weights with which two vectors multiply to `tr(Eρ)`."""
         return 2 - self.identity(dtype)
 

@@ -1,6 +1,7 @@
 """Drawing one of several alternatives in each lane."""
 
 import itertools
+from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -10,6 +11,12 @@ from qhtjax.solvers import rows
 from qhtjax.solvers.counts import tail_sums
 from qhtjax.solvers.rows import Rows
 from qhtjax.tracing import once
+
+
+def labels(like: Rows) -> Rows:
+    """The index of each component, as an operand of `rows.each`."""
+    indices: Any = np.arange(len(like), dtype=np.int32)
+    return rows.down(indices, like)
 
 
 def choose(weights: Rows, uniform: Array) -> Array:
@@ -25,6 +32,6 @@ def choose(weights: Rows, uniform: Array) -> Array:
         lambda tail, level, index: jnp.where((level <= tail) & (tail > 0), index, np.int32(0)),
         tails,
         rows.across(level, tails),
-        rows.down(np.arange(len(tails), dtype=np.int32), tails),
+        labels(tails),
     )
     return once(rows.largest(reached))

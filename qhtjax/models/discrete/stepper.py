@@ -20,7 +20,7 @@ from qhtjax.models.quantum.equation import is_hermitian
 from qhtjax.models.quantum.stepper import Readout
 from qhtjax.solvers import coordinates, rows
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.choice import choose
+from qhtjax.solvers.choice import choose, labels
 from qhtjax.solvers.coordinates import to_coordinates, to_matrix
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.status import Status
@@ -136,11 +136,10 @@ class DiscreteStepper(AbstractStepper):
         (outcomes,) = outcome.counts
         vector = self.maps.apply(0 if shared is None else shared, state.vector, outcomes)
         weights = self._weights(shared, state.vector, 1)
-        labels = rows.down(np.arange(len(weights), dtype=np.int32), weights)
         chosen = rows.each(
             lambda x, label, found: jnp.where(label == found, x, 0),
             weights,
-            labels,
+            labels(weights),
             rows.across(outcomes, weights),
         )
         weight = rows.total(chosen)
