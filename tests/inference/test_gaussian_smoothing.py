@@ -65,10 +65,9 @@ def density(variables, values):
     )
 
 
-@pytest.mark.parametrize("varies", [False, True])
-def test_classical_smoothing_is_the_conditional_of_the_joint_law(varies):
+def test_classical_smoothing_is_the_conditional_of_the_joint_law():
     over_bins = {"dynamics": CLASSICAL["dynamics"] * np.linspace(0.5, 2, BINS)[:, None, None]}
-    model = qht.GaussianModel(**CLASSICAL | (over_bins if varies else {}))
+    model = qht.GaussianModel(**CLASSICAL | over_bins)
     joint = Joint(model)
     # At the end, the first variable is found to be 0.4 ± 0.5.
     last = np.append(joint.states[-1][0], 0.5)

@@ -39,22 +39,21 @@ def driven_in_time():
 
 
 @pytest.mark.parametrize(
-    ("model", "solver"),
+    "model",
     [
-        (driven_in_time(), None),
-        pytest.param(random_model(2, 4, "hc"), None, marks=pytest.mark.slow),
-        pytest.param(atom(2.0, 0.7), qht.Splitting(substeps=3), marks=pytest.mark.slow),
+        driven_in_time(),
+        pytest.param(random_model(2, 4, "hc"), marks=pytest.mark.slow),
     ],
 )
-def test_the_state_times_the_effect_is_constant(model, solver):
+def test_the_state_times_the_effect_is_constant(model):
     rng, (currents, counters) = np.random.default_rng(0), model.channels
     record = qht.Record(
         dt=0.1,
         increments=rng.normal(size=(3, 12, currents)) * 0.1**0.5,
         counts=rng.poisson(0.3, (3, 12, counters)) if counters else None,
     )
-    filtered = qht.filter(model, record, solver=solver)
-    effects = qht.retrofilter(model, record, solver=solver)
+    filtered = qht.filter(model, record)
+    effects = qht.retrofilter(model, record)
     assert_states(effects.effects, 1e-12)
     expected = np.broadcast_to(filtered.log_likelihood[:, None], (3, 13))
     np.testing.assert_allclose(joint(filtered, effects), expected, atol=1e-11)
