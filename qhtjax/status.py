@@ -120,8 +120,8 @@ _MESSAGES = {
         "would be wrong. Count time from a later origin, give an array over bins, or use float64."
     ),
     Status.COARSE_CIRCLE: (
-        "The density on the circle strays from the filtered state. Give `qht.FokkerPlanck` more "
-        "`points`; for observed currents, use a smaller `dt`."
+        "The grid on the circle is too coarse for the density of true states. Give "
+        '`qht.FokkerPlanck` more `points`, or use `method="particles"`.'
     ),
     Status.COARSE_GRID: (
         "The grid is too coarse for the density on it. Give each `qht.Axis` more `points`, or "

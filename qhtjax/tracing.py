@@ -178,3 +178,19 @@ def is_differentiated(value: Array) -> Array:
 @is_differentiated.defjvp
 def _while_differentiated(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return jnp.ones(()), jnp.zeros(())
+
+
+class RealLeaves(eqx.Module):
+    """A pytree whose complex arrays are stored as real ones, since diffrax warns about any."""
+
+    parts: list
+    structure: Any = eqx.field(static=True)
+
+    def __init__(self, tree: Any) -> None:
+        leaves, self.structure = jax.tree.flatten(tree)
+        self.parts = [(x.real, x.imag) if np.iscomplexobj(x) else x for x in leaves]
+
+    @property
+    def tree(self) -> Any:
+        leaves = [jax.lax.complex(*x) if isinstance(x, tuple) else x for x in self.parts]
+        return jax.tree.unflatten(self.structure, leaves)

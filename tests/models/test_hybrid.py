@@ -137,7 +137,12 @@ def pushed_mirror(levels, points):
     return qht.HybridModel(
         hidden=force,
         system=lambda x: qht.QuantumModel.from_variances(
-            c=q, Q=0.25, R=0.25, hamiltonian=a.T @ a - x * q, initial=fock(levels, 0)
+            c=q,
+            Q=0.25,
+            R=0.25,
+            hamiltonian=a.T @ a - x * q,
+            initial=fock(levels, 0),
+            truncated=None if levels > 6 else False,
         ),
     )
 
@@ -149,19 +154,19 @@ def pushed_particle(points):
         diffusion=[0.0, 1.0, 1.0],
         observation=lambda z: 2 * z[0],
         initial=lambda z: jnp.exp(-(z[0] ** 2) - z[1] ** 2 - z[2] ** 2 / 2),
-        grid=[qht.Axis(-4, 4, points), qht.Axis(-6, 6, points), qht.Axis(-5.5, 5.5, points // 2)],
+        grid=[qht.Axis(-4, 4, points), qht.Axis(-8, 8, points), qht.Axis(-5.5, 5.5, points // 2)],
     )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "models",
-    [lambda: map(pushed_mirror, (20, 26), (14, 28)), lambda: map(pushed_particle, (28, 56))],
+    [lambda: map(pushed_mirror, (6, 20), (12, 16)), lambda: map(pushed_particle, (30, 60))],
     ids=["hybrid", "zakai"],
 )
 def test_force_detection_converges_to_kalman_bucy(models):
     mirror, pushed = qht.scenarios.force_detection()
-    record = qht.simulate(pushed, key=KEY, dt=0.02, duration=1.2).record
+    record = qht.simulate(pushed, key=KEY, dt=0.04, duration=1.2).record
     exact = qht.log_likelihood_ratio(mirror, pushed, record)
     coarse, fine = (abs(qht.log_likelihood_ratio(mirror, x, record) - exact) for x in models())
     print(exact, coarse, fine)

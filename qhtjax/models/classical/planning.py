@@ -105,7 +105,12 @@ def plan(
     xp = jnp if traced else np
     return ClassicalStepper(
         maps=maps,
-        space=Space(process.shape, None, not process.on_grid and process.nodes <= _UNROLLED),
+        space=Space(
+            process.shape,
+            None,
+            not process.on_grid and process.nodes <= _UNROLLED,
+            closed=process.closed,
+        ),
         initial=process.initial,
         points=points,
         rates=xp.concatenate([emission.signals, emission.means], 1).T,

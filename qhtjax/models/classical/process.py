@@ -8,9 +8,9 @@ import numpy as np
 
 from qhtjax.solvers.classical.emission import Emission
 from qhtjax.solvers.classical.fokker_planck import FokkerPlanck
-from qhtjax.solvers.classical.transport import AbstractMotion
+from qhtjax.solvers.classical.transport import AbstractMotion, Jumps
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module
+from qhtjax.tracing import array_module, is_concrete
 
 
 class Process(eqx.Module):
@@ -37,6 +37,14 @@ class Process(eqx.Module):
     @property
     def on_grid(self) -> bool:
         return isinstance(self.motion, FokkerPlanck)
+
+    @property
+    def closed(self) -> Any:
+        """Which states of a chain are never left, or `None` if none is known to be."""
+        if not isinstance(self.motion, Jumps):
+            return None
+        closed = (self.motion.rates == 0).all(1)
+        return None if is_concrete(closed) and not closed.any() else closed
 
     def astype(self, dtype: Any) -> "Process":
         return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, self)

@@ -15,13 +15,13 @@ from qhtjax.models.classical.functions import flatten_points, tracing_advice
 from qhtjax.models.classical.stepper import Memory
 from qhtjax.models.hybrid import planning
 from qhtjax.models.hybrid.equation import HybridEquation
-from qhtjax.models.hybrid.nodes import Nodes
+from qhtjax.models.hybrid.nodes import Nodes, lift_functions
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
 from qhtjax.models.linear_form import Space
 from qhtjax.models.quantum.equation import as_density_matrix
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.solvers.terms import refuse_counters
-from qhtjax.tracing import complex_dtype, is_concrete
+from qhtjax.tracing import RealLeaves, complex_dtype, is_concrete
 
 MOST_NUMBERS = 2**26  # in one state
 
@@ -96,7 +96,9 @@ class HybridModel(AbstractModel):
         return jax.tree.map(pick, *self.system)
 
     def _systems(self, function: Callable[[QuantumModel], Any]) -> Nodes:
-        return Nodes.of(lambda x: function(self._system_at(x)), self._nodes, len(self._nodes))
+        return Nodes.of(
+            lambda x: lift_functions(function(self._system_at(x))), self._nodes, len(self._nodes)
+        )
 
     @property
     def _space(self) -> Space:
@@ -159,4 +161,4 @@ class HybridModel(AbstractModel):
 
     def _equation(self) -> HybridEquation:
         motion = self.hidden.process().astype(self.dtype).motion
-        return HybridEquation(motion, self._systems(lambda system: system._equation))
+        return HybridEquation(motion, RealLeaves(self._systems(lambda system: system._equation)))

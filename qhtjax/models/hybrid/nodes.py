@@ -1,10 +1,12 @@
 """A pytree for each node of a hidden process, which stores what the nodes share only once."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 
 from qhtjax.tracing import is_concrete
 
@@ -30,7 +32,7 @@ class Nodes(eqx.Module):
 
     @property
     def example(self) -> Any:
-        """The pytree with its static fields, in which the leaves that vary have their first axis."""
+        """The pytree for its static fields. The leaves that vary keep their first axis."""
         return eqx.combine(self.varying, self.common)
 
     def transform(self, function: Callable[[Any], Any]) -> "Nodes":
@@ -43,3 +45,34 @@ class Nodes(eqx.Module):
             return function(eqx.combine(varying, self.common), *each)
 
         return jax.vmap(one, axis_size=self.count)(self.varying, *arguments)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Program:
+    """A traced function, compared by its text so that equal ones share a compilation."""
+
+    text: str
+    jaxpr: Any = dataclasses.field(compare=False)
+
+
+class _Lifted(eqx.Module):
+    values: list
+    program: _Program = eqx.field(static=True)
+
+    def __call__(self, time: Any) -> Any:
+        time = jnp.asarray(time).astype(self.program.jaxpr.invars[0].aval.dtype)
+        return jax.core.eval_jaxpr(self.program.jaxpr, self.values, time)[0]
+
+
+def lift_functions(tree: Any) -> Any:
+    """`tree` with the traced values that its functions of time close over, such as x, as leaves."""
+
+    def lift(leaf: Any) -> Any:
+        if not callable(leaf):
+            return leaf
+        traced = jax.make_jaxpr(lambda time: jnp.asarray(leaf(time)))(0.0)
+        if is_concrete(traced.consts):
+            return leaf
+        return _Lifted(list(traced.consts), _Program(str(traced.jaxpr), traced.jaxpr))
+
+    return jax.tree.map(lift, tree)

@@ -1,4 +1,4 @@
-"""Planning a hybrid model: one solver that suits the system at every node, and the hidden motion."""
+"""Planning a hybrid model: one solver for the system at every node, and the hidden motion."""
 
 import dataclasses
 import math
@@ -13,6 +13,7 @@ from qhtjax.models.classical import motion as moving
 from qhtjax.models.classical.guard import Guard
 from qhtjax.models.classical.motion import known
 from qhtjax.models.classical.process import Process
+from qhtjax.models.density_form import closed_levels
 from qhtjax.models.hybrid.nodes import Nodes
 from qhtjax.models.hybrid.stepper import HybridStepper
 from qhtjax.models.interface import LONGEST_BLOCK, Clock, NoiseShape
@@ -81,7 +82,9 @@ def plan(
     return HybridStepper(
         systems=steppers,
         transport=compiled(_transport)(process.motion, dt / substeps, steps),
-        space=Space(process.shape, first.structure.dimension, False, first.basis),
+        space=Space(
+            process.shape, first.structure.dimension, False, first.basis, _closed(process, steppers)
+        ),
         initial=steppers.map(lambda each, weight: weight * each.initial, process.initial).ravel(),
         points=points,
         guard=Guard.of(process, outer.errors / tolerance / substeps**2 if steps else None),
@@ -92,6 +95,14 @@ def plan(
         noise=NoiseShape(noise.normals, noise.uniforms + 1, substeps),
         most_counts=first.max_counts,
     )
+
+
+def _closed(process: Process, steppers: Nodes) -> Any:
+    """See `Space.closed`."""
+    levels = steppers.map(lambda each: closed_levels(each.timeline.equation))
+    if process.closed is None or levels is None:
+        return None
+    return (process.closed[:, None] & levels).ravel()
 
 
 def _timeline(system: QuantumModel, clock: Clock, dtype: np.dtype) -> Timeline:
