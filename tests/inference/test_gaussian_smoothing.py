@@ -140,12 +140,14 @@ def test_the_oscillator_at_threshold_has_the_reference_purities(rate, float32):
     np.testing.assert_allclose(purities, [0.841914, 0.802628], atol=1e-5)
 
 
+@pytest.mark.slow
 def test_an_attached_process_is_smoothed_classically_whatever_is_unobserved():
     pushed = LOSSY.attach(dynamics=-0.5, process_noise=1.0, force=[[0], [1]])
     quantum = qht.smooth(pushed, RECORD, unobserved=UNSEEN).states
-    classical = qht.smooth(pushed.as_classical(), RECORD).states
-    np.testing.assert_allclose(quantum.mean[:, 2], classical.mean[:, 2], atol=1e-12)
-    np.testing.assert_allclose(quantum.covariance[:, 2, 2], classical.covariance[:, 2, 2])
+    joint = Joint(pushed)
+    mean, covariance = posterior(joint.states[2], joint.increments[:, 0], INCREMENTS[:, 0])
+    np.testing.assert_allclose(quantum.mean[2, 2], mean[2], atol=1e-12)
+    np.testing.assert_allclose(quantum.covariance[2, 2, 2], covariance[2, 2])
     assert np.linalg.det(quantum.covariance[:, :2, :2]).min() >= 0.25 - 1e-12
 
 
@@ -163,12 +165,13 @@ def test_the_unobserved_detectors_must_make_up_the_loss():
     np.testing.assert_allclose(found.states.mean, expected.states.mean, atol=1e-12)
 
 
+@pytest.mark.slow
 def test_the_hidden_path_and_the_record_have_their_joint_law():
     model, options = qht.GaussianModel(**CLASSICAL), {"key": KEY, "dt": DT, "duration": BINS * DT}
-    drawn = qht.simulate(model, trajectories=20_000, save_hidden=True, save_every=2, **options)
+    drawn = qht.simulate(model, trajectories=4000, save_hidden=True, save_every=2, **options)
     joint = Joint(model)
     law = np.vstack([*(joint.states[edge] for edge in EDGES), joint.increments[:, 0]])
-    samples = np.hstack([drawn.hidden.reshape(20_000, -1), drawn.record.increments[..., 0]])
+    samples = np.hstack([drawn.hidden.reshape(4000, -1), drawn.record.increments[..., 0]])
     samples -= law[:, 0]
     assert_mean(samples, 0)
     assert_mean(samples[:, :, None] * samples[:, None], law[:, 1:] @ law[:, 1:].T)

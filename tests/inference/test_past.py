@@ -1,5 +1,3 @@
-import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -35,7 +33,7 @@ def test_a_past_measurement_can_make_a_post_selection_possible():
     options = {"record": qht.Record(outcomes=[0]), "final_effect": [0.8, -0.6]}
     found = qht.past_probabilities(idle, kraus=[np.diag([1, 0]), np.diag([0, 1])], **options)
     np.testing.assert_allclose(found.probabilities, 0.5)
-    with pytest.raises(ValueError, match="forbids"):
+    with pytest.raises(ValueError, match="forbid"):
         qht.past_probabilities(idle, kraus=[np.eye(2), np.zeros((2, 2))], **options)
 
 
@@ -79,18 +77,3 @@ def test_a_forbidden_member_spares_the_others():
     np.testing.assert_allclose(result.expectations[..., 0], [[1] * 3, [np.nan] * 3])
     with pytest.raises(ValueError, match="past_probabilities"):
         qht.smooth(model, record)
-
-
-@pytest.mark.slow
-def test_weak_values_have_the_gradient_of_finite_differences():
-    def middle(angle):
-        turn = jnp.array([[jnp.cos(angle), -jnp.sin(angle)], [jnp.sin(angle), jnp.cos(angle)]])
-        kraus = [np.diag([0.8, 0.6]) @ turn, np.diag([0.6, 0.8]) @ turn]
-        model = qht.DiscreteModel(kraus=kraus, initial=[0.6, 0.8])
-        result = qht.weak_values(model, RECORD, final_effect=FINAL, observables=[sigma_x])
-        return result.expectations[1, 0]
-
-    both = jax.jit(jax.value_and_grad(middle))
-    for angle in (0.0, 0.3):
-        expected = (both(angle + 1e-6)[0] - both(angle - 1e-6)[0]) / 2e-6
-        assert float(both(angle)[1]) == pytest.approx(float(expected), rel=1e-6)

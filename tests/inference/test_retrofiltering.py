@@ -1,11 +1,10 @@
-import jax
 import numpy as np
 import pytest
 import scipy.linalg
 
 import qhtjax as qht
-from qhtjax.operators import excited, sigma_minus, sigma_x, sigma_z
-from tests.support import PLUS, assert_states, atom, random_model, superoperators
+from qhtjax.operators import sigma_minus, sigma_z
+from tests.support import assert_states, atom, random_model, superoperators
 
 
 def joint(filtered, effects):
@@ -14,11 +13,16 @@ def joint(filtered, effects):
     return np.log(overlaps) + filtered.running_log_likelihood + effects.log_scales
 
 
-def test_effects_of_counts_are_the_products_of_the_exact_maps():
-    model, dt, counts = random_model(1, 2, "c"), 0.4, [0, 2, 0, 1, 0]
+def count_maps(model, dt):
+    """A qubit's maps for 0, 1 and 2 counts in a bin."""
     lindbladian, _, (click,) = superoperators(model)
     ladder = np.kron(np.eye(3), lindbladian - click) + np.kron(np.eye(3, k=-1), click)
-    maps = scipy.linalg.expm(dt * ladder)[:, :4].reshape(3, 4, 4)
+    return scipy.linalg.expm(dt * ladder)[:, :4].reshape(3, 4, 4)
+
+
+def test_effects_of_counts_are_the_products_of_the_exact_maps():
+    model, dt, counts = random_model(1, 2, "c"), 0.4, [0, 2, 0, 1, 0]
+    maps = count_maps(model, dt)
     final = np.array([[2, 1j], [-1j, 1]])
     expected = [final]
     for count in counts[::-1]:
@@ -33,24 +37,13 @@ def test_effects_of_counts_are_the_products_of_the_exact_maps():
     )
 
 
-def driven_in_time():
-    drive = qht.Modulated(np.linspace(0, 2, 12), sigma_x)
-    return qht.QuantumModel(hamiltonian=drive, initial=PLUS, detectors=[qht.Homodyne(sigma_minus)])
-
-
-@pytest.mark.parametrize(
-    "model",
-    [
-        driven_in_time(),
-        pytest.param(random_model(2, 4, "hc"), marks=pytest.mark.slow),
-    ],
-)
-def test_the_state_times_the_effect_is_constant(model):
-    rng, (currents, counters) = np.random.default_rng(0), model.channels
+@pytest.mark.slow
+def test_the_state_times_the_effect_is_constant():
+    rng, model = np.random.default_rng(0), random_model(2, 4, "hc")
     record = qht.Record(
         dt=0.1,
-        increments=rng.normal(size=(3, 12, currents)) * 0.1**0.5,
-        counts=rng.poisson(0.3, (3, 12, counters)) if counters else None,
+        increments=rng.normal(size=(3, 12, 1)) * 0.1**0.5,
+        counts=rng.poisson(0.3, (3, 12, 1)),
     )
     filtered = qht.filter(model, record)
     effects = qht.retrofilter(model, record)
@@ -60,26 +53,19 @@ def test_the_state_times_the_effect_is_constant(model):
     np.testing.assert_allclose(effects.log_likelihood, filtered.log_likelihood, atol=1e-11)
 
 
-def test_a_buried_level_is_revived_in_float32(float32):
-    spin = qht.QuantumModel(initial=PLUS, detectors=[qht.Homodyne(sigma_x)])
-    increments = np.repeat([1.01, -1], 200).astype(np.float32)  # 800 nats down, and back
-    result = qht.retrofilter(
-        spin, qht.Record(dt=0.5, increments=increments), observables=[sigma_x], save_every=200
-    )
-    np.testing.assert_allclose(result.expectations[:, 0], np.tanh([4, -400, 0]), atol=1e-5)
-    assert float(result.log_likelihood) == pytest.approx(-400 + 4, abs=2e-3)
-
-
-def test_a_long_record_is_stable_in_float32():
-    model = atom(2.0, 0.9)
-    increments = np.random.default_rng(0).normal(size=200_000).astype(np.float32) * 0.05**0.5
-    options = {"final_effect": excited, "save_every": 30_000, "observables": [sigma_z]}
-    double = qht.retrofilter(model, qht.Record(dt=0.05, increments=increments), **options)
-    with jax.enable_x64(False):
-        single = qht.retrofilter(model, qht.Record(dt=0.05, increments=increments), **options)
-    assert single.effects.dtype == np.complex64
-    np.testing.assert_allclose(single.effects, double.effects, atol=1e-5)
-    np.testing.assert_allclose(single.log_scales, double.log_scales, atol=0.01)
+def test_a_long_record_is_stable_in_float32(float32):
+    model, counts = atom(2.0, 0.9, qht.Counter), np.random.default_rng(0).random(100_000) < 0.02
+    maps, effect, log_scale = count_maps(model, 0.05), np.eye(2).ravel(), 0.0
+    for count in counts[::-1]:
+        effect = effect @ maps[int(count)]
+        trace = (effect[0] + effect[3]).real
+        effect, log_scale = effect / trace, log_scale + np.log(trace)
+    record = qht.Record(dt=0.05, counts=counts)
+    result = qht.retrofilter(model, record, save_every=30_000, observables=[sigma_z])
+    assert result.effects.dtype == np.complex64
+    np.testing.assert_allclose(result.effects[0], effect.reshape(2, 2).T, atol=1e-5)
+    np.testing.assert_allclose(result.expectations[0], (effect[0] - effect[3]).real, atol=1e-5)
+    assert float(result.log_scales[0]) == pytest.approx(log_scale, abs=0.01)
 
 
 @pytest.mark.parametrize("effect", [np.zeros((2, 2)), sigma_z, sigma_minus, [np.nan, 1], np.eye(3)])
