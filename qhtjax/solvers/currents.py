@@ -54,7 +54,12 @@ def is_strong(operator: Array) -> Array:
     normal = norm(commutator) <= 32 * jnp.finfo(operator.dtype).eps * norm(operator) ** 2
     signal = operator + dagger(operator)
     centred = signal - jnp.diagonal(signal).mean() * jnp.eye(len(signal), dtype=signal.dtype)
-    return once(normal & (((2 * norm(centred)) ** 2 > _STRONG) | (norm(operator) > 2)))
+    return once(normal & is_resolved(norm(centred), norm(operator)))
+
+
+def is_resolved(spread: Array, size: Array) -> Array:
+    """`is_strong` for a normal operator of norm `size`, whose centred signal has norm `spread`."""
+    return ((2 * spread) ** 2 > _STRONG) | (size > 2)
 
 
 def _moments(operator: Array, effect: Array) -> Matrix:

@@ -42,9 +42,13 @@ class Powers(NamedTuple):
         """`(size, variables)`. The first group varies slowest; each is in the order of `rank`."""
         return _exponents(self)
 
+    def fits(self, numbers_each: int) -> bool:
+        """Whether a table of maps of that size can be built in memory."""
+        return self.pair_count * max(numbers_each, 128) <= _MOST_WORK
+
     def check_size(self, numbers_each: int, fix: str) -> None:
         """Refuse quickly a table whose construction would not fit in memory."""
-        if self.pair_count * max(numbers_each, 128) > _MOST_WORK:
+        if not self.fits(numbers_each):
             raise ValueError(f"The solver would need {self.size:,} maps for one bin. {fix}")
 
 

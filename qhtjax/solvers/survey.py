@@ -81,12 +81,18 @@ def _splitting(generator: Generator, operator: Array, typical: Array) -> tuple[A
         commutator = above_rounding(operator @ other - other @ operator, norm(other))
         return 2 * ratio(operator @ commutator - commutator @ operator, commutator)
 
-    # The signal is taken at one instant of the bin, which misses its curvature: by the midpoint
-    # rule, or by the trapezoid rule where the clicks take the whole bin before or after it.
     curvature = flow.adjoint(above_rounding(flow.adjoint(operator), flow.norm))
     centred = operator - (typical.conj() * operator).sum() * generator.identity
-    rule = 12 if len(generator.counters) else 24
-    # A strong measurement also tells when within the bin the signal jumped, and slows a drive.
     others = jnp.concatenate([generator.hamiltonian[None], flow.jumps, dagger(generator.currents)])
     jump = jax.vmap(jump_by)(others).max()
-    return jnp.maximum(ratio(curvature, centred) / rule, (jump / 2) ** 4 / 48), jump
+    return splitting_error(ratio(curvature, centred), jump, len(generator.counters) > 0), jump
+
+
+def splitting_error(curvature: Array, jump: Array, counters: bool) -> Array:
+    """The relative error for a signal with that relative `curvature`, and that `jump`.
+
+    The signal is taken at one instant of the bin, which misses its curvature: by the midpoint
+    rule, or by the trapezoid rule where the clicks take the whole bin before or after it. A strong
+    measurement also tells when within the bin the signal jumped, and slows a drive.
+    """
+    return jnp.maximum(curvature / (12 if counters else 24), (jump / 2) ** 4 / 48)

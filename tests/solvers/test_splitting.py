@@ -131,6 +131,7 @@ HOSTILE = {
         hamiltonian=destroy(8) + destroy(8).T,
         initial=fock(8, 0),
         detectors=[qht.Heterodyne(destroy(8))],
+        truncated=False,
     ),
 }
 

@@ -1,5 +1,6 @@
 """A monitored master equation as its user wrote it, and its operators at any instant."""
 
+import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +16,7 @@ from qhtjax.models.detectors import (
     dark_rate_status,
     efficiency_status,
 )
-from qhtjax.models.modulated import evaluate, map_matrices, sample, terms
+from qhtjax.models.modulated import OperatorSum, Term, evaluate, map_matrices, sample, terms
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.sparse import AbstractOperator, Banded, probes
@@ -23,6 +24,7 @@ from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, complex_dtype
 
 INPUT_TOLERANCE = 1e-5  # lets through what was rounded to float32, and no more
+_LARGEST_MATRIX = 4096  # levels of a density matrix
 
 
 class MasterEquation(eqx.Module):
@@ -79,7 +81,20 @@ class MasterEquation(eqx.Module):
         return np.argsort(np.argsort(counted, kind="stable"))
 
     def map_matrices(self, function: Callable[[Any], Any]) -> "MasterEquation":
-        changed = [map_matrices(function, operator) for operator in self.operators]
+        return self._with_operators([map_matrices(function, each) for each in self.operators])
+
+    def with_coefficients(self, values: list[Any]) -> "MasterEquation":
+        """The equation whose `coefficients` are `values`."""
+        given = iter(values)
+        sums = [tuple(Term(next(given), x.operator) for x in terms(y)) for y in self.operators]
+        changed = self._with_operators(list(map(OperatorSum, sums)))
+        detectors = tuple(
+            eqx.tree_at(lambda x: x.settings, each, tuple(next(given) for _ in each.settings))
+            for each in changed.detectors
+        )
+        return dataclasses.replace(changed, detectors=detectors)
+
+    def _with_operators(self, changed: list[Any]) -> "MasterEquation":
         hamiltonian = None if self.hamiltonian is None else changed.pop(0)
         dissipators = tuple(changed.pop(0) for _ in self.dissipators)
         detectors = tuple(
@@ -153,6 +168,14 @@ def generator_status(generator: Generator) -> Any:
         efficiency_status(generator.counter_efficiencies),
         dark_rate_status(generator.dark_rates),
     )
+
+
+def check_size(dimension: int, advice: str) -> None:
+    if dimension > _LARGEST_MATRIX:
+        raise ValueError(
+            f"The model has {dimension:,} levels, and the limit for density matrices is "
+            f"{_LARGEST_MATRIX:,}. {advice}"
+        )
 
 
 def as_density_matrix(initial: Any) -> Any:

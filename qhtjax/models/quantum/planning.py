@@ -2,7 +2,7 @@
 
 import dataclasses
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import numpy as np
@@ -13,11 +13,13 @@ from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, st
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
 from qhtjax.models.quantum.timeline import Timeline
+from qhtjax.models.quantum.truncation import Truncated, leak_rates
 from qhtjax.solvers.bin_map import Structure
-from qhtjax.solvers.coordinates import to_coordinates
+from qhtjax.solvers.coordinates import functional, to_coordinates
 from qhtjax.solvers.counts import count_limit, may_overflow
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.formats import dense
+from qhtjax.solvers.rows import Matrix
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.stock import Stock
@@ -25,10 +27,30 @@ from qhtjax.solvers.survey import Survey
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, compiled, is_concrete, now, run_once
 
-_TABULATED = 16  # levels up to which maps are matrices
+TABULATED = 16  # levels up to which maps are matrices
 _TABULATED_EACH_BIN = 6  # the same for maps that are rebuilt in every bin
 _ALL_LEVELS_MATTER = 6  # above this, the step is judged on the states that the run visits
 _MARGIN = 1.25  # for the states that a run visits being other than the typical one
+
+
+class Request(NamedTuple):
+    """The arguments of `plan`."""
+
+    equation: MasterEquation
+    initial: Any
+    clock: Clock
+    solver: Any
+    dtype: Any
+    max_counts: int | None
+    draws: bool
+    truncated: Truncated
+
+
+def check_inputs(equation: MasterEquation, initial: Any, clock: Clock) -> Any:
+    """The `Status` of the initial state, and of coefficients on the bins of `clock`."""
+    lengths = {len(x) for x in equation.coefficients if not callable(x) and x.ndim}
+    status = worst(state_status(initial), clock.check_lengths(lengths))
+    return worst(status, clock.check_resolution()) if equation.has_functions else status
 
 
 def plan(
@@ -40,6 +62,7 @@ def plan(
     max_counts: int | None,
     draws: bool,
     *,
+    truncated: Truncated = False,
     traced_basis: bool = True,
 ) -> QuantumStepper:
     """See `AbstractModel.plan`. Traced leaves are taken as general; concrete ones specialise.
@@ -48,9 +71,10 @@ def plan(
     """
     solver = Splitting() if solver is None else solver
     solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
-    lengths = {len(x) for x in equation.coefficients if not callable(x) and x.ndim}
-    status = worst(state_status(initial), clock.check_lengths(lengths))
-    equation = pin_functions(equation).map_matrices(dense)
+    status = check_inputs(equation, initial, clock)
+    equation = pin_functions(equation)
+    leaks = leak_rates(equation, clock, dtype, truncated)
+    equation = equation.map_matrices(dense)
     powers = tuple(map(nilpotency, equation.current_operators))
     state, basis = as_density_matrix(initial), measurement_basis(equation, traced_basis)
     if basis is not None:
@@ -68,8 +92,8 @@ def plan(
     status = worst(status, valid)
     known = survey if concrete and not valid else None
 
-    limit = _TABULATED_EACH_BIN if equation.varies else _TABULATED
-    tabulate = equation.dimension <= (_TABULATED if isinstance(solver, ExactMap) else limit)
+    limit = _TABULATED_EACH_BIN if equation.varies else TABULATED
+    tabulate = equation.dimension <= (TABULATED if isinstance(solver, ExactMap) else limit)
     counters = len(equation.counters)
     clicks = None if known is None else float(known.clicks)
     max_counts = count_limit(solver.max_counts, max_counts, draws, clicks, counters, tabulate)
@@ -100,8 +124,6 @@ def plan(
         survey = dataclasses.replace(survey, error=error)
     solver, survey = resolve(solver, survey, timeline, structure, known is not None)
     status = worst(status, solver.status(survey, structure))
-    if equation.has_functions:
-        status = worst(status, clock.check_resolution())
 
     maps = None
     if not equation.varies:
@@ -129,7 +151,15 @@ def plan(
         support=tuple(map(int, support)),
         watch=watch,
         precision=timeline.dtype,
+        leaks=None if leaks is None else _functional(leaks, basis),
     )
+
+
+def _functional(values: Any, basis: Any) -> Matrix:
+    """The mean of an observable that is diagonal for the user, on coordinates in `basis`."""
+    matrix = array_module(values).diag(values)
+    matrix = matrix if basis is None else rotate(matrix, basis)
+    return Matrix(functional(matrix).astype(values.dtype)[None])
 
 
 def _typical_error(timeline: Timeline, initial: Any, bins: Any) -> Any:
@@ -155,7 +185,7 @@ def resolve(
         steps = resolved.steps
 
 
-def depths(survey: Survey, structure: Structure, draws: bool) -> tuple[Any, int]:
+def depths(survey: Any, structure: Structure, draws: bool) -> tuple[Any, int]:
     """The levels whose populations only the record can revive, and the bins between checks."""
     if draws or structure.dimension == 1 or (is_concrete(survey.fed) and survey.fed.all()):
         return None, LONGEST_BLOCK

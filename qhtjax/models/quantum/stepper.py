@@ -12,6 +12,7 @@ from jax import Array
 
 from qhtjax.models.interface import AbstractStepper, NoiseShape
 from qhtjax.models.modulated import as_matrix
+from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import is_hermitian
 from qhtjax.models.quantum.structure import rotate
 from qhtjax.models.quantum.timeline import Timeline
@@ -37,6 +38,7 @@ class State(NamedTuple):
     vector: Rows
     visited: Array | None  # the sum of the states so far, if the step is to be judged on them
     depths: Rows | None  # see `hold_up`
+    leaked: Array | None = None  # see `truncation`
 
 
 class Memory(NamedTuple):
@@ -45,6 +47,37 @@ class Memory(NamedTuple):
     matrix: Array
     basis: Array
     depths: Array
+    leaked: Any = None
+
+
+class KetMemory(NamedTuple):
+    ket: Array
+    depths: Array
+    leaked: Array
+
+
+def recall(memory: Memory | KetMemory, frame: Array, unfed: Any) -> tuple[Array, Array]:
+    """Stacked coordinates in the basis `frame`, and the depths of the levels that stay `unfed`."""
+    if isinstance(memory, KetMemory):
+        matrices = memory.ket[:, :, None] * memory.ket[:, None].conj()
+        memory = Memory(matrices, jnp.eye(len(frame))[None], memory.depths)
+    old = memory.basis[0].astype(frame.dtype)
+    same, depths = (old == frame).all(), memory.depths.T.astype(frame.real.dtype)
+    kept = jnp.where(same & (False if unfed is None else unfed[:, None]), depths, 0)
+    vector = to_coordinates(memory.matrix.astype(old.dtype)).T
+    vector = coordinates.conjugate_by_diagonal(vector, jnp.exp((kept - depths) / 2))
+    turned = coordinates.act(lambda x: rotate(x, dagger(old) @ frame), vector)
+    return jnp.where(same, vector, turned), kept
+
+
+def as_observables(observables: Sequence[Any], dimension: int) -> list[Any]:
+    shape = (dimension,) * 2
+    if not isinstance(observables, Sequence) and np.ndim(observables) != 3:
+        raise ValueError("`observables` must be a list of operators.")
+    matrices = [as_matrix(each, "Each of `observables`") for each in observables]
+    if any(matrix.shape != shape for matrix in matrices):
+        raise ValueError(f"Each of `observables` must have the shape {shape}, as the state has.")
+    return matrices
 
 
 class Readout(eqx.Module):
@@ -78,6 +111,7 @@ class QuantumStepper(AbstractStepper):
         unfed: Which levels the dynamics never fill, or `None` if that does not matter.
         support: The coordinates of `initial` that may be non-zero.
         watch: Whether `review` judges the step on the states visited.
+        leaks: The functional of `truncation.leak_rates`, or `None`.
     """
 
     timeline: Timeline
@@ -95,6 +129,7 @@ class QuantumStepper(AbstractStepper):
     support: tuple[int, ...] = eqx.field(static=True)
     watch: bool = eqx.field(static=True)
     precision: np.dtype = eqx.field(static=True)
+    leaks: Matrix | None = None
 
     @property
     def max_counts(self) -> int:
@@ -130,7 +165,7 @@ class QuantumStepper(AbstractStepper):
         unrolled, depths = dimension <= _UNROLLED, None
         vector: Rows
         if memory is not None:
-            vector, depths = self._recall(memory)
+            vector, depths = recall(memory, self._frame, self.unfed)
             vector = tuple(vector) if unrolled else vector
         elif unrolled:
             filled = {i: jnp.full(lanes, self.initial[i], self.dtype) for i in self.support}
@@ -138,10 +173,13 @@ class QuantumStepper(AbstractStepper):
         else:
             vector = jnp.broadcast_to(self.initial[:, None], (len(self.initial), lanes))
         visited = vector if self.watch else None
+        leaked = None if self.leaks is None else jnp.zeros(lanes, self.dtype)
+        if memory is not None and memory.leaked is not None:
+            leaked = memory.leaked.astype(self.dtype)
         if self.unfed is None:
-            return State(vector, visited, None)
+            return State(vector, visited, None, leaked)
         depths = jnp.zeros((dimension, lanes), self.dtype) if depths is None else depths
-        return State(vector, visited, rows.unstack(depths, vector))
+        return State(vector, visited, rows.unstack(depths, vector), leaked)
 
     @property
     def _frame(self) -> Array:
@@ -152,17 +190,8 @@ class QuantumStepper(AbstractStepper):
         matrices = to_matrix(rows.stack(state.vector).T)
         depths = jnp.zeros(matrices.shape[:2], self.dtype)
         depths = depths if state.depths is None else rows.stack(state.depths).T
-        return Memory(matrices, jnp.broadcast_to(self._frame, matrices.shape), depths)
-
-    def _recall(self, memory: Memory) -> tuple[Array, Array]:
-        """Stacked coordinates and depths. Only a plan with another basis has to rotate them."""
-        old = memory.basis[0].astype(self._frame.dtype)
-        same, depths = (old == self._frame).all(), memory.depths.T.astype(self.dtype)
-        kept = jnp.where(same & (False if self.unfed is None else self.unfed[:, None]), depths, 0)
-        vector = to_coordinates(memory.matrix.astype(old.dtype)).T
-        vector = coordinates.conjugate_by_diagonal(vector, jnp.exp((kept - depths) / 2))
-        turned = coordinates.act(lambda x: rotate(x, dagger(old) @ self._frame), vector)
-        return jnp.where(same, vector, turned), kept
+        leaked = jnp.zeros(len(matrices), self.dtype) if state.leaked is None else state.leaked
+        return Memory(matrices, jnp.broadcast_to(self._frame, matrices.shape), depths, leaked)
 
     def _reachable(self, vector: Rows) -> Rows:
         """Write out the coordinates that can ever be non-zero. The others cost nothing."""
@@ -184,6 +213,10 @@ class QuantumStepper(AbstractStepper):
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
         vector, scale = coordinates.rescale_exactly(state.vector)
+        if self.leaks is not None and state.leaked is not None:
+            weight = coordinates.trace(vector)
+            leaving = rows.component(self.leaks(vector), 0) / jnp.where(weight > 0, weight, 1)
+            state = state._replace(leaked=state.leaked + jax.lax.stop_gradient(leaving))
         vector, log = (self.maps or shared).absorb(vector, outcome)
         return state._replace(vector=rows.conform(vector, state.vector)), scale + log
 
@@ -206,7 +239,7 @@ class QuantumStepper(AbstractStepper):
             vector, more = coordinates.rescale(vector)
             log += shift + more
         visited = None if state.visited is None else state.visited + vector
-        return State(vector, visited, depths), log
+        return State(vector, visited, depths, state.leaked), log
 
     def expose(self, state: State, edge: Array) -> Array:
         matrices = to_matrix(rows.stack(state.vector).T)
@@ -218,14 +251,7 @@ class QuantumStepper(AbstractStepper):
         return Readout.of(operators, hermitian=True)(self, state, edge)
 
     def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
-        shape = (self.structure.dimension,) * 2
-        if not isinstance(observables, Sequence) and np.ndim(observables) != 3:
-            raise ValueError("`observables` must be a list of operators.")
-        matrices = [dense(as_matrix(each, "Each of `observables`")) for each in observables]
-        if any(matrix.shape != shape for matrix in matrices):
-            raise ValueError(
-                f"Each of `observables` must have the shape {shape}, as the state has."
-            )
+        matrices = list(map(dense, as_observables(observables, self.structure.dimension)))
         real = is_concrete(matrices) and all(is_hermitian(np.asarray(x)) for x in matrices)
         if self.basis is not None:
             matrices = [rotate(matrix, self.basis) for matrix in matrices]
@@ -237,6 +263,8 @@ class QuantumStepper(AbstractStepper):
         if drawn and not self.surely_strong:
             refused = self.strong & (is_differentiated(rows.stack(state.vector)) > 0)
             status = flag(Status.STRONG_DERIVATIVE, refused)
+        if state.leaked is not None:
+            status = worst(status, truncation.status(state.leaked))
         if state.visited is None:
             return jnp.asarray(status)
         typical = to_matrix(coordinates.rescale(state.visited.sum(1, keepdims=True))[0][:, 0])
@@ -252,6 +280,8 @@ class QuantumStepper(AbstractStepper):
 
     def elementwise(self) -> "QuantumStepper | None":
         if self.structure.dimension > _UNROLLED or self.maps is None or not self.maps.elementwise:
+            return None
+        if self.leaks is not None:  # the kernel reviews nothing
             return None
         unused: dict[str, Any] = dict.fromkeys(("timeline", "basis", "status", "strong"))
         return dataclasses.replace(self, **unused)

@@ -10,6 +10,7 @@ import numpy as np
 from jax import Array
 
 from qhtjax.models.interface import Clock
+from qhtjax.models.modulated import sample
 from qhtjax.models.quantum.equation import MasterEquation, generator_status
 from qhtjax.solvers.bin_map import AbstractBinMap, Structure
 from qhtjax.solvers.coordinates import rescale, to_matrix
@@ -17,10 +18,11 @@ from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.near_identity import norm
 from qhtjax.solvers.solver import AbstractBinSolver, Bin
 from qhtjax.solvers.survey import Survey, survey
+from qhtjax.tracing import compiled, complex_dtype, is_concrete, now
 
-_NODES, _WEIGHTS = np.polynomial.legendre.leggauss(13)
-_POINTS, _WEIGHTS = (_NODES + 1) / 2, _WEIGHTS / 2
-_NEGLIGIBLE = 3e-3  # radians a bin, against which errors are judged where all else is smaller
+_NODES, WEIGHTS = np.polynomial.legendre.leggauss(13)
+POINTS, WEIGHTS = (_NODES + 1) / 2, WEIGHTS / 2
+NEGLIGIBLE = 3e-3  # radians a bin, against which errors are judged where all else is smaller
 
 
 class Timeline(eqx.Module):
@@ -43,21 +45,6 @@ class Timeline(eqx.Module):
 
         return solver.build(Bin(at, self.equation.has_functions), structure)
 
-    def _hardest(self, measure: Callable[[Array], Any], size: int) -> Any:
-        """The largest of each leaf of `measure(bin)` over the bins, `size` of them at a time."""
-
-        def block(index: Array, hardest: Any) -> Any:
-            bins = jnp.minimum(
-                index * size + jnp.arange(size, dtype=jnp.int32), self.clock.bins - 1
-            )
-            return jax.tree.map(
-                lambda a, b: jnp.maximum(a, b.max(0)), hardest, jax.vmap(measure)(bins)
-            )
-
-        first = jnp.zeros((), jnp.int32)
-        start = jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, first))
-        return jax.lax.fori_loop(first, (self.clock.bins - 1) // size + 1, block, start)
-
     def survey(self, typical: Array | None = None) -> tuple[Survey, Array]:
         """The hardest that any bin is, and the `Status` of the operators over all bins."""
 
@@ -67,7 +54,7 @@ class Timeline(eqx.Module):
 
         if not self.equation.varies:
             return one(jnp.zeros((), jnp.int32))
-        return self._hardest(one, max(1, 4096 // self.equation.dimension**2))
+        return hardest(self.clock, one, max(1, 4096 // self.equation.dimension**2))
 
     def typical_state(self, initial: Array, bins: Array) -> Array:
         """The mean state of a constant equation, averaged over a time of about `bins`."""
@@ -95,23 +82,57 @@ class Timeline(eqx.Module):
             def step(index: Array, sums: Array) -> Array:
                 count = steps.astype(self.clock.dt.dtype)
                 fractions = (
-                    index.astype(count.dtype) + jnp.asarray(_POINTS.tolist(), count.dtype)
+                    index.astype(count.dtype) + jnp.asarray(POINTS.tolist(), count.dtype)
                 ) / count
                 samples = jax.vmap(lambda x: operators(self, bin, x))(fractions)
                 return sums + _step_error(samples, steady, steps.astype(self.dtype))
 
             error, size = jax.lax.fori_loop(jnp.int32(0), steps, step, jnp.zeros(2, self.dtype))
-            return error / (jnp.minimum(size, 1) + _NEGLIGIBLE)
+            return error / (jnp.minimum(size, 1) + NEGLIGIBLE)
 
-        return self._hardest(one, max(1, 1024 // self.equation.dimension**2))
+        return hardest(self.clock, one, max(1, 1024 // self.equation.dimension**2))
+
+
+def hardest(clock: Clock, measure: Callable[[Array], Any], size: int) -> Any:
+    """The largest of each leaf of `measure(bin)` over the bins, `size` of them at a time."""
+
+    def block(index: Array, largest: Any) -> Any:
+        bins = jnp.minimum(index * size + jnp.arange(size, dtype=jnp.int32), clock.bins - 1)
+        return jax.tree.map(lambda a, b: jnp.maximum(a, b.max(0)), largest, jax.vmap(measure)(bins))
+
+    first = jnp.zeros((), jnp.int32)
+    start = jax.tree.map(jnp.zeros_like, jax.eval_shape(measure, first))
+    return jax.lax.fori_loop(first, (clock.bins - 1) // size + 1, block, start)
+
+
+def envelope(equation: MasterEquation, clock: Clock, dtype: Any) -> MasterEquation:
+    """The constant equation in which each coefficient that varies has its largest size."""
+    if not equation.varies:
+        return equation
+    values = equation.coefficients
+    varying = {k: value for k, value in enumerate(values) if callable(value) or value.ndim}
+    concrete = is_concrete(varying, clock)
+    with now(concrete):
+        peaks = compiled(_peaks)(varying, clock, np.dtype(dtype))
+    peaks = jax.device_get(peaks) if concrete else peaks
+    return equation.with_coefficients([peaks.get(k, value) for k, value in enumerate(values)])
+
+
+def _peaks(coefficients: dict[int, Any], clock: Clock, dtype: np.dtype) -> dict[int, Array]:
+    def sizes(bin: Array) -> dict[int, Array]:
+        instant = clock.time(bin, 0.5), clock.first + bin, complex_dtype(dtype)
+        values = {k: sample(coefficient, *instant) for k, coefficient in coefficients.items()}
+        return jax.tree.map(jnp.abs, jax.lax.stop_gradient(values))
+
+    return hardest(clock, sizes, 256)
 
 
 def _step_error(samples: Array, steady: Array, steps: Array) -> Array:
-    """One step's share of a bin's error and size, from its drift and jumps at `_POINTS`."""
+    """One step's share of a bin's error and size, from its drift and jumps at `POINTS`."""
     middle = samples[len(samples) // 2]
     mean, slope = (
         jnp.tensordot(weights.astype(samples.dtype), samples - middle[None], 1)
-        for weights in (_WEIGHTS, _WEIGHTS * (_POINTS - 0.5))
+        for weights in (WEIGHTS, WEIGHTS * (POINTS - 0.5))
     )
     largest = norm(samples).max(0)
     to_rates = largest.at[0].set(1)  # a jump operator enters squared

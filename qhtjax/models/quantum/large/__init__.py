@@ -1,0 +1,1 @@
+"""Running a quantum model with sparse operators, on kets or on density matrices."""

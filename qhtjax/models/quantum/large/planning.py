@@ -1,0 +1,152 @@
+"""Choosing the recipe of a run with sparse operators."""
+
+import dataclasses
+import itertools
+from functools import partial
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+
+from qhtjax.models.quantum import truncation
+from qhtjax.models.quantum.equation import MasterEquation
+from qhtjax.models.quantum.large import structure
+from qhtjax.models.quantum.large.stepper import LargeStepper
+from qhtjax.models.quantum.large.timeline import SparseTimeline
+from qhtjax.models.quantum.planning import Request, check_inputs, depths
+from qhtjax.models.quantum.timeline import envelope
+from qhtjax.solvers.bin_map import Structure
+from qhtjax.solvers.counts import MOST_DIRECT_COUNTS, count_limit, likely_counts, may_overflow
+from qhtjax.solvers.large.exponential import Polynomial, Size
+from qhtjax.solvers.large.step import Recipe, Series, is_applied
+from qhtjax.solvers.large.survey import Bounds
+from qhtjax.solvers.sparse import is_diagonal, total
+from qhtjax.solvers.splitting import Splitting
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import compiled, is_concrete, now, run_once
+
+_TABULATED = 128  # levels up to which a constant evolution without jumps is multiplied out
+_HIGHEST_DEGREE = 32  # of a Kraus series
+_TRACED_DEGREE = 12
+_MOST_STEPS = 10_000
+
+
+def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
+    """Prepare a run of an equation whose matrices are `AbstractOperator`s."""
+    equation, clock, solver, dtype = request.equation, request.clock, request.solver, request.dtype
+    status = check_inputs(equation, request.initial, clock)
+    bases = [structure.measurement_basis(each.operator) for each in equation.current_detectors]
+    timeline = SparseTimeline.of(equation, clock, bases, dtype)
+    concrete, recipe = is_concrete(timeline), _outline(equation, kets)
+
+    def survey(recipe: Recipe) -> Any:
+        run = (
+            compiled(SparseTimeline.survey)
+            if equation.varies
+            else partial(run_once, SparseTimeline.survey)
+        )
+        with now(concrete):
+            found = run(timeline, recipe)
+        return jax.device_get(found) if concrete else found
+
+    bounds, variation, valid = survey(recipe)
+    known = concrete and not valid
+    counted = dataclasses.replace(recipe, max_counts=_max_counts(request, recipe, bounds, known))
+    if counted.counter_groups != recipe.counter_groups:
+        bounds = survey(counted)[0]
+    recipe, stiff = _fill_in(counted, timeline, bounds, solver, known)
+    overflows = request.draws and not kets and recipe.counters > 0
+    status = worst(
+        status,
+        valid,
+        flag(Status.TOO_COARSE, variation > solver.tolerance),
+        stiff,
+        flag(Status.TOO_MANY_COUNTS, overflows and may_overflow(bounds.clicks, recipe.max_counts)),
+    )
+
+    with now(concrete):
+        step = steady = None
+        if equation.varies:
+            steady = run_once(SparseTimeline.steady_measurements, timeline, recipe)
+        else:
+            step = run_once(SparseTimeline.build, timeline, np.zeros((), np.int32), recipe)
+    peak = envelope(equation, clock, dtype)
+    shape = Structure(equation.dimension, (False,) * recipe.currents, (), (), 0, 0, False)
+    unfed, block = depths(bounds, shape, request.draws)
+    return LargeStepper(
+        timeline=timeline,
+        peak=dataclasses.replace(timeline, equation=peak) if equation.varies else None,
+        step=step,
+        steady=steady,
+        initial=request.initial,
+        clock=clock,
+        status=status,
+        strong=bounds.strong,
+        unfed=unfed,
+        leaks=truncation.leak_rates(peak, clock, dtype, request.truncated),
+        block=block,
+        recipe=recipe,
+        solver=solver,
+        shows_kets=shows_kets,
+        truncated=request.truncated,
+    )
+
+
+def _outline(equation: MasterEquation, kets: bool) -> Recipe:
+    """As much of the recipe as does not depend on sizes."""
+    detectors, clashes = equation.current_detectors, structure.clashes(equation)
+    edges = itertools.accumulate((len(detector.kinds) for detector in detectors), initial=0)
+    series = []
+    for number, (first, stop) in enumerate(itertools.pairwise(edges)):
+        diagonal = all(map(is_diagonal, structure.matrices(detectors[number].operator)))
+        series.append(Series(range(first, stop), diagonal or number not in clashes[number]))
+    tabulate = equation.dimension <= _TABULATED and not equation.varies
+    return Recipe(kets, tabulate, tuple(series), len(equation.counters), clashes)
+
+
+def _max_counts(request: Request, recipe: Recipe, bounds: Bounds, known: bool) -> int:
+    """Kets need every likely count, to be normalised, but are judged on the levels they visit."""
+    asked, given = request.solver.max_counts, request.max_counts
+    clicks = float(bounds.clicks) if known else None
+    if recipe.kets and not asked:
+        asked = 8 if clicks is None else min(likely_counts(min(clicks, 99)), MOST_DIRECT_COUNTS)
+    return count_limit(asked, given, request.draws, clicks, recipe.counters, False)
+
+
+def _fill_in(
+    recipe: Recipe, timeline: SparseTimeline, bounds: Bounds, solver: Splitting, known: bool
+) -> tuple[Recipe, Any]:
+    """The recipe with its polynomials and series, and the `Status` of the polynomials."""
+    eps, covered = float(jnp.finfo(timeline.dtype).eps), []
+
+    def polynomial(size: Size, tolerance: float) -> Polynomial:
+        sized = known and size.plain < _MOST_STEPS
+        chosen = Polynomial.covering(size if sized else None, tolerance, solver.taylor_steps)
+        covered.append(chosen.covers(size))
+        return chosen
+
+    filled = []
+    for number, series in enumerate(recipe.series):
+        operator = timeline.equation.current_detectors[number].operator
+        parts = structure.matrices(operator)
+        if timeline.bases[number] is None and not all(map(is_diagonal, parts)):
+            highest = structure.highest_power(operator, _HIGHEST_DEGREE)
+            needed = min(highest, _degree(float(bounds.quanta[number]), eps) if known else highest)
+            degree = max(2, min(needed, _HIGHEST_DEGREE if known else _TRACED_DEGREE))
+            pattern = total([part.map(lambda x: np.zeros(x.shape)) for part in parts])
+            applied = is_applied(pattern, recipe.kets)
+            decay = polynomial(bounds.decays[number], eps) if applied else None
+            series = Series(series.channels, series.normal, degree, degree >= needed, decay)
+        filled.append(series)
+    # Counts are exact. A half step need only be far more accurate than the splitting around it.
+    main = polynomial(bounds.flow, eps if recipe.counters else eps**0.75)
+    recipe = dataclasses.replace(recipe, series=tuple(filled), polynomial=main)
+    return recipe, worst(*(flag(Status.TOO_STIFF, ~each) for each in covered))
+
+
+def _degree(quanta: float, eps: float) -> int:
+    """The even degree beyond which a Poisson distribution of mean `quanta` has only rounding."""
+    degrees = np.arange(4, _HIGHEST_DEGREE + 1, 2)
+    return 4 + 2 * int((scipy.special.gammainc(degrees + 1, quanta) > eps).sum())

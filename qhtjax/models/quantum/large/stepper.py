@@ -1,0 +1,213 @@
+"""A large quantum model prepared for one run."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.models.density_form import DensityForm
+from qhtjax.models.interface import AbstractStepper, Clock, NoiseShape
+from qhtjax.models.quantum import planning, truncation
+from qhtjax.models.quantum.equation import as_density_matrix, check_size, is_hermitian
+from qhtjax.models.quantum.large.timeline import SparseTimeline
+from qhtjax.models.quantum.stepper import KetMemory, Memory, as_observables, recall
+from qhtjax.solvers import coordinates
+from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.solvers.formats import structured
+from qhtjax.solvers.large import forms
+from qhtjax.solvers.large.step import Recipe, Step
+from qhtjax.solvers.sparse import AbstractOperator
+from qhtjax.solvers.splitting import Splitting
+from qhtjax.solvers.stages import Stages
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import complex_dtype, is_concrete, is_differentiated, with_tangent
+
+
+class LargeState(NamedTuple):
+    state: Array  # kets or density matrices, of weight 1
+    visited: Array  # the sum of the populations so far
+    depths: Array | None  # see `hold_up`
+    leaked: Array  # see `truncation`
+
+
+class SparseReadout(eqx.Module):
+    operators: list[AbstractOperator]
+    hermitian: bool = eqx.field(static=True)
+
+    def __call__(self, stepper: AbstractStepper, state: LargeState, edge: Array) -> Array:
+        means = jnp.stack([forms.mean(operator, state.state) for operator in self.operators], 1)
+        return means.real if self.hermitian else means
+
+
+class LargeStepper(AbstractStepper):
+    """Filters kets or density matrices, in the user's basis.
+
+    Attributes:
+        peak: The timeline with each coefficient at its largest, or `None` if it is constant.
+        step: The step of every bin, or `None` if it varies.
+        steady: If it varies, the measurements that do not.
+        leaks: See `truncation.leak_rates`.
+        shows_kets: Whether results hold kets. The others are as in `QuantumStepper`.
+    """
+
+    timeline: SparseTimeline
+    peak: SparseTimeline | None
+    step: Step | None
+    steady: list[Stages | None] | None
+    initial: Any
+    clock: Clock
+    status: Any
+    strong: Any
+    unfed: Any
+    leaks: Any
+    block: int = eqx.field(static=True)
+    recipe: Recipe = eqx.field(static=True)
+    solver: Splitting = eqx.field(static=True)
+    shows_kets: bool = eqx.field(static=True)
+    truncated: truncation.Truncated = eqx.field(static=True)
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.timeline.dtype
+
+    @property
+    def max_counts(self) -> int:
+        return self.recipe.max_counts
+
+    @property
+    def longest_block(self) -> int:
+        return self.block
+
+    @property
+    def noise_shape(self) -> NoiseShape:
+        currents = self.recipe.currents
+        return NoiseShape(currents, 2 + currents + len(self.recipe.counter_groups), 1)
+
+    @property
+    def footprint(self) -> int:
+        return self.recipe.footprint * len(self.initial) ** (2 - self.recipe.kets)
+
+    @property
+    def state_size(self) -> int:
+        return 2 * len(self.initial) ** (2 - self.shows_kets)
+
+    def start(self, lanes: int, memory: Any = None) -> LargeState:
+        """`memory` may also be an array of `(lanes, d)` kets."""
+        dimension, wide = len(self.initial), complex_dtype(self.dtype)
+        depths, leaked = jnp.zeros((dimension, lanes), self.dtype), jnp.zeros(lanes, self.dtype)
+        if isinstance(memory, Memory | KetMemory) and not self.recipe.kets:
+            vectors, depths = recall(memory, jnp.eye(dimension, dtype=wide), self.unfed)
+            state, leaked = _from_coordinates(vectors), memory.leaked
+        elif isinstance(memory, KetMemory):
+            state, leaked = memory.ket.T.astype(wide), memory.leaked
+            depths = memory.depths.T.astype(self.dtype)
+            kept = jnp.where(False if self.unfed is None else self.unfed[:, None], depths, 0)
+            state = forms.conjugate_by_diagonal(jnp.exp((kept - depths) / 2), state)
+            depths = kept
+        elif memory is not None:
+            state = jnp.asarray(memory).T.astype(wide)
+        else:
+            initial = self.initial if self.recipe.kets else as_density_matrix(self.initial)
+            initial = jnp.asarray(initial).astype(wide)
+            state = jnp.broadcast_to(initial[..., None], (*initial.shape, lanes))
+        state = forms.normalise(state)[0]
+        depths = None if self.unfed is None else depths
+        return LargeState(state, forms.masses(state), depths, leaked.astype(self.dtype))
+
+    def suspend(self, state: LargeState, edge: Array) -> KetMemory | Memory:
+        depths = (jnp.zeros_like(state.visited) if state.depths is None else state.depths).T
+        shown = self.expose(state, edge)
+        if self.shows_kets:
+            return KetMemory(shown, depths, state.leaked)
+        basis = jnp.broadcast_to(jnp.eye(len(self.initial), dtype=shown.dtype), shown.shape)
+        return Memory(shown, basis, depths, state.leaked)
+
+    def prepare(self, bins: Array) -> Array:
+        """Only the bins: a block of steps that vary would outweigh the states."""
+        return bins
+
+    def _step(self, bin: Array) -> tuple[Step, Array]:
+        step = self.step or self.timeline.build(bin, self.recipe, self.steady)
+        return step, (self.clock.first + bin) % 2 == 1
+
+    def absorb(
+        self, shared: Array, state: LargeState, outcome: Outcome
+    ) -> tuple[LargeState, Array]:
+        step, odd = self._step(shared)
+        after, log = step.absorb(odd, state.state, outcome)
+        leaked = state.leaked
+        if self.leaks is not None:
+            leaked += self.leaks @ jax.lax.stop_gradient(forms.masses(after))
+        return state._replace(state=after, leaked=leaked), log
+
+    def draw(self, shared: Array, state: LargeState, noise: Noise) -> Outcome:
+        step, odd = self._step(shared)
+        return step.draw(odd, state.state, noise)
+
+    def settle(self, state: LargeState) -> tuple[LargeState, Array]:
+        settled, depths, log = state.state, state.depths, jnp.zeros_like(state.leaked)
+        if not self.recipe.kets:
+            settled = with_tangent(_repaired, lambda tangent: tangent, settled)
+        settled = forms.normalise(settled)[0]
+        if depths is not None:
+            lifts, depths, log = coordinates.lift_masses(forms.masses(settled), depths, self.unfed)
+            settled, more = forms.normalise(
+                forms.conjugate_by_diagonal(jnp.exp(lifts / 2), settled)
+            )
+            log += more
+        visited = state.visited + forms.masses(settled)
+        return LargeState(settled, visited, depths, state.leaked), log
+
+    def expose(self, state: LargeState, edge: Array) -> Array:
+        shown = jnp.moveaxis(state.state, -1, 0)
+        if self.recipe.kets and not self.shows_kets:
+            return shown[:, :, None] * shown[:, None].conj()
+        return shown
+
+    def signals(self, state: LargeState, edge: Array) -> Array:
+        generator, columns = self.timeline.at(edge, 0.0, 1.0), []
+        for detector in generator.currents:
+            mean = forms.mean(detector.measured, state.state)
+            columns += [2 * (amplitude * mean).real for amplitude in detector.amplitudes]
+        columns += [forms.mean(counter.rate, state.state).real for counter in generator.counters]
+        stacked = jnp.asarray(columns, self.dtype).reshape(len(columns), len(state.leaked))
+        return stacked[self.timeline.equation.channel_order].T
+
+    def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
+        operators = [structured(each) for each in as_observables(observables, len(self.initial))]
+        hermitian = is_concrete(operators) and all(
+            is_hermitian(each.astype(complex_dtype(each.dtype)))
+            for each in jax.tree.map(np.asarray, operators)
+        )
+        wide = complex_dtype(self.dtype)
+        return SparseReadout([operator.astype(wide) for operator in operators], hermitian)
+
+    def review(self, state: LargeState, drawn: bool) -> Array:
+        visited = jnp.nan_to_num(jax.lax.stop_gradient(state.visited)).sum(1)
+        typical = visited / visited.sum()
+        refused = drawn & self.strong & (is_differentiated(state.visited) > 0)
+        return worst(
+            (self.peak or self.timeline).judge(self.recipe, self.solver.tolerance, typical),
+            flag(Status.STRONG_DERIVATIVE, refused),
+            truncation.status(state.leaked),
+        )
+
+    def linear_form(self) -> DensityForm:
+        check_size(len(self.initial), "A retrofilter needs them.")
+        arguments = self.initial, self.clock, self.solver, self.dtype, self.max_counts, False
+        return DensityForm(
+            planning.plan(self.timeline.equation, *arguments, truncated=self.truncated)
+        )
+
+
+def _from_coordinates(vectors: Array) -> Array:
+    return jnp.moveaxis(coordinates.to_matrix(vectors.T), 0, -1)
+
+
+def _repaired(states: Array) -> Array:
+    hermitian = jnp.moveaxis(states + forms.adjoint(states), -1, 0) / 2
+    return _from_coordinates(coordinates.repair(coordinates.to_coordinates(hermitian).T))

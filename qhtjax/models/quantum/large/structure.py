@@ -1,0 +1,82 @@
+"""What the concrete sparse operators of an equation reveal, whatever their coefficients."""
+
+import itertools
+from typing import Any
+
+import jax
+import numpy as np
+
+from qhtjax.models.modulated import map_matrices, terms
+from qhtjax.models.quantum.equation import MasterEquation
+from qhtjax.models.quantum.structure import eigenbasis, is_diagonal, rotate
+from qhtjax.solvers.formats import structured
+from qhtjax.solvers.large.step import is_shift
+from qhtjax.solvers.sparse import AbstractOperator, probes, shift, total
+from qhtjax.tracing import is_concrete
+
+_DIAGONALISED = 512  # levels up to which a normal operator is measured in its eigenbasis
+
+
+def matrices(operator: Any) -> list[AbstractOperator]:
+    """The matrix of each term. Concrete ones hold NumPy arrays."""
+    found = [term.operator for term in terms(map_matrices(structured, operator))]
+    return jax.tree.map(np.asarray, found) if is_concrete(found) else found
+
+
+def commute(first: Any, second: Any, *, adjoint: bool = False) -> bool:
+    """Whether `first` is known to commute with `second` and, if asked, with its adjoint."""
+    lefts, rights = matrices(first), matrices(second)
+    if not is_concrete(lefts, rights):
+        return False
+    rights += [right.dagger for right in rights] if adjoint else []
+    probe = probes(lefts[0].dimension, 1, complex)
+    for left, right in itertools.product(lefts, rights):
+        eps = max(np.finfo(left.dtype).eps, np.finfo(right.dtype).eps)
+        difference = left.apply(right.apply(probe)) - right.apply(left.apply(probe))
+        if abs(difference).max() > 16 * eps * left.norm * right.norm:
+            return False
+    return True
+
+
+def clashes(equation: MasterEquation) -> tuple[tuple[int, ...], ...]:
+    """`Recipe.clashes`."""
+    watched = [each.operator for each in (*equation.current_detectors, *equation.counters)]
+    jumps = list(enumerate([*watched, *equation.dissipators]))
+    return tuple(
+        tuple(k for k, jump in jumps if not commute(operator, jump, adjoint=True))
+        for operator in watched
+    )
+
+
+def measurement_basis(operator: Any) -> np.ndarray | None:
+    """The eigenvectors of a normal operator of one term, if they are needed and affordable."""
+    first, *others = matrices(operator)
+    if others or is_shift(first) or first.dimension > _DIAGONALISED:
+        return None
+    return eigenbasis(first.toarray()) if commute(operator, operator, adjoint=True) else None
+
+
+def highest_power(operator: Any, most: int) -> int:
+    """The highest power of `operator` that its pattern leaves non-zero, or `most + 1` if higher."""
+    parts = matrices(operator)
+    pattern: Any = (
+        total([part.map(abs) for part in parts])
+        if is_concrete(parts)
+        else total([part.map(lambda x: np.ones(x.shape)) for part in parts])
+    )
+    if not is_shift(pattern):
+        return most + 1
+    reached = np.ones(pattern.dimension, bool)
+    for power in range(most + 1):
+        reached = (pattern.bands[0] != 0) & (shift(reached, pattern.offsets[0]) != 0)
+        if not reached.any():
+            return power
+    return most + 1
+
+
+def has_unfed_level(equation: MasterEquation, basis: np.ndarray) -> bool:
+    """Whether the dynamics never fill one of the vectors of `basis`, as far as is known."""
+    parts = [part for operator in equation.operators for part in matrices(operator)]
+    rotated = [rotate(part.toarray(), basis) for part in parts if is_concrete(part)]
+    links = total([part != 0 for part in rotated if not is_diagonal(part)] or [np.eye(len(basis))])
+    return not (links * (1 - np.eye(len(basis)))).any(1).all()

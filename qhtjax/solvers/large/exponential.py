@@ -1,0 +1,138 @@
+"""Applying the exponential of a flow as a polynomial, as accurately as a step needs.
+
+Strong damping is taken out first, as in `exp(A) = exp(-c)·exp(A + c)`. The terms then hardly
+cancel, so that a stiff decay takes about c + 6√c of them, where plain Taylor steps take 6c.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import Array
+
+from qhtjax.solvers.large.generator import Flow
+from qhtjax.tracing import array_module, once
+
+_REACH = 3.0  # the most that the norm may exceed the damping in one step, as terms then cancel
+_MOST_DAMPING = 20.0  # in one step
+_HIGHEST_ORDER = 72
+_TRACED_ORDER = 48
+
+
+class Size(NamedTuple):
+    """The norm of a flow, its `damping` c, and the norm of the flow plus c."""
+
+    plain: Any
+    damping: Any
+    shifted: Any
+
+    @classmethod
+    def of(cls, flow: Flow, sides: int) -> "Size":
+        """`sides` is 1 if the flow multiplies states from the left only, else 2."""
+        return cls(sides * flow.norm, sides * flow.damping, sides * flow.plus(flow.damping).norm)
+
+
+def _order(norm: Any, damping: Any, tolerance: float) -> Any:
+    """The number of terms after which the rest is within `tolerance`, relative to the change."""
+    xp = array_module(norm, damping)
+    next_terms = np.arange(2, _HIGHEST_ORDER + 2).astype(norm.dtype)
+    norm = xp.maximum(norm, np.finfo(norm.dtype).eps)
+    logs = next_terms * xp.log(norm) - scipy.special.gammaln(next_terms + 1) - damping
+    large = (logs > math.log(tolerance) + xp.log(xp.minimum(norm, 1))) | (next_terms < norm)
+    return 1 + large.sum(dtype=np.int32)
+
+
+@dataclasses.dataclass(frozen=True)
+class Polynomial:
+    """`steps` series of `order` terms. If `adaptive`, needless terms are skipped."""
+
+    steps: int
+    order: int
+    shifted: bool
+    tolerance: float
+    adaptive: bool = False
+
+    @classmethod
+    def covering(cls, size: Size | None, tolerance: float, steps: int | None) -> "Polynomial":
+        """The cheapest choice for flows up to a concrete `size`, or the default under tracing."""
+        if size is None:
+            return cls(steps or 1, _TRACED_ORDER, True, tolerance, adaptive=True)
+
+        def choice(norm: float, damping: float) -> Polynomial:
+            least = max(1, (norm - damping) / _REACH, damping / _MOST_DAMPING)
+            count = steps or math.ceil(least)
+            order = int(_order(np.float64(norm / count), damping / count, tolerance))
+            # Rounded up, so that similar models share a compilation.
+            return cls(count, max(4, order + order % 2), damping > 0, tolerance)
+
+        plain, shifted = choice(float(size.plain), 0), choice(*map(float, size[:0:-1]))
+        return shifted if shifted.cost < 0.8 * plain.cost or not plain.covers(size) else plain
+
+    @property
+    def cost(self) -> int:
+        return self.steps * self.order
+
+    def _per_step(self, size: Size) -> tuple[Any, Any]:
+        norm = size.shifted if self.shifted else size.plain
+        return norm / self.steps, size.damping * float(self.shifted) / self.steps
+
+    def covers(self, size: Size) -> Any:
+        norm, damping = self._per_step(size)
+        enough = _order(norm, damping, 2 * self.tolerance) <= self.order
+        return enough & (norm - damping <= 1.01 * _REACH) & (damping <= 1.01 * _MOST_DAMPING)
+
+
+class Exponential(eqx.Module):
+    """`exp(flow)`, prepared as one step's `flow` and the `damping` that was taken out of it."""
+
+    flow: Flow
+    damping: Array | None
+    order: Array | None
+    polynomial: Polynomial = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, flow: Flow, polynomial: Polynomial, sides: int) -> "Exponential":
+        flow = flow.times(1 / polynomial.steps)
+        if not polynomial.shifted:
+            return cls(flow, None, None, polynomial)
+        shifted, damping, order = flow.plus(flow.damping), sides * flow.damping, None
+        if polynomial.adaptive:  # a derivative needs terms even where the flow is zero
+            order = once(
+                jnp.maximum(_order(sides * shifted.norm, damping, polynomial.tolerance), 4)
+            )
+        return cls(shifted, damping, order, polynomial)
+
+    def evolve(self, change: Callable[[Array], Array], states: Array, more: int = 0) -> Array:
+        """Exponentiate `change`, which applies `flow` and may need `more` terms than that alone."""
+        powers = np.arange(self.polynomial.order + more, 0, -1, dtype=np.int32)
+
+        def step(start: Array, _: None) -> tuple[Array, None]:
+            def horner(rest: Array, power: Array) -> Array:
+                return start + change(rest) * (1 / power.astype(start.real.dtype)).astype(
+                    start.dtype
+                )
+
+            def term(rest: Array, power: Array) -> tuple[Array, None]:
+                if self.order is None:
+                    return horner(rest, power), None
+                needed = power <= self.order + more
+                return jax.lax.cond(needed, horner, lambda same, _: same, rest, power), None
+
+            result = jax.lax.scan(term, start, powers)[0]
+            if self.damping is not None:
+                result *= jnp.exp(-self.damping).astype(result.dtype)
+            return result, None
+
+        if self.polynomial.steps == 1:
+            return step(states, None)[0]
+        return jax.lax.scan(jax.checkpoint(step), states, length=self.polynomial.steps)[0]
+
+    def multiply(self, states: Array) -> Array:
+        """The exponential of the drift, along the first axis."""
+        return self.evolve(self.flow.drift.apply, states)

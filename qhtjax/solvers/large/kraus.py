@@ -1,0 +1,182 @@
+"""The Kraus operator of `currents.py` as a series in the outcome, `M(u) = Σ hₙ(u) Mₙ`.
+
+The hₙ are orthonormal polynomials, and `Mₙ = A Lⁿ A S^(-1/2) / √n!` leaves n quanta in the light
+that is detected. S is summed over the same terms, so any number of them is exactly normalised.
+"""
+
+import abc
+import math
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import scipy.special
+from jax import Array
+
+from qhtjax.solvers.coordinates import NO_WEIGHT, dagger
+from qhtjax.solvers.large import forms
+from qhtjax.solvers.large.exponential import Exponential, Polynomial
+from qhtjax.solvers.large.generator import Flow
+from qhtjax.solvers.near_identity import NearIdentity, exponential, inverse_root
+from qhtjax.solvers.sparse import AbstractOperator, Banded, Dense, along, shift, total
+
+
+class AbstractKraus(eqx.Module):
+    @abc.abstractmethod
+    def chances(self, states: Array) -> Array:
+        """The `(terms, lanes)` weights that the Mₙ leave."""
+
+    @abc.abstractmethod
+    def moments(self, states: Array) -> tuple[Array, Array]:
+        """⟨b⟩ and ⟨b²⟩, for the annihilation operator b of the light."""
+
+    @abc.abstractmethod
+    def combine(self, coefficients: Array, states: Array) -> Array:
+        """Conjugate each lane by its own sum of the Mₙ."""
+
+
+def _lowered(stack: Array, quanta: int) -> Array:
+    """`b**quanta` on a stack whose first axis counts quanta, less the last rows, which are zero."""
+    factors = [math.perm(n, quanta) ** 0.5 for n in range(quanta, len(stack))]
+    return along(np.array(factors, stack.dtype), stack) * stack[quanta:]
+
+
+class ShiftKraus(AbstractKraus):
+    """For an operator of one band, as a lowering operator is. Each Mₙ then has one band too.
+
+    `factors[n, j]` is the amplitude with which Mₙ moves level j to `j - n·offset`.
+    """
+
+    factors: Array
+    lowerings: tuple[Banded, Banded]
+    offset: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, operator: Banded, degree: int) -> "ShiftKraus":
+        (offset,), dtype = operator.offsets, operator.dtype
+        leaving = shift(operator.bands[0], -offset)
+        met = jnp.stack([shift(leaving, -n * offset) for n in range(degree + 1)])
+        rates = met.real**2 + met.imag**2
+        # Large amplitudes are multiplied as logs, which carry no derivative.
+        sizes = jnp.sqrt(jnp.maximum(jax.lax.stop_gradient(rates[:-1]), 1))
+        units = jnp.stack(
+            [*_products(jnp.ones_like(leaving), met[:-1] * (1 / sizes).astype(dtype))]
+        )
+        logs = jnp.pad(jnp.log(sizes).cumsum(0), ((1, 0), (0, 0))) - rates / 4
+        logs -= scipy.special.gammaln(np.arange(degree + 1) + 1).astype(logs.dtype)[:, None] / 2
+        highest = jax.lax.stop_gradient(
+            jnp.where(units != 0, logs, NO_WEIGHT).max(0, keepdims=True)
+        )
+        factors = units * jnp.exp(jnp.minimum(logs - highest, 20)).astype(dtype)
+        factors = forms.normalise(factors)[0]
+
+        def lowering(quanta: int) -> Banded:
+            later = shift(_lowered(factors, quanta), quanta * offset, 1)
+            return Banded((quanta * offset,), (factors[:-quanta].conj() * later).sum(0)[None])
+
+        return cls(factors, (lowering(1), lowering(2)), offset)
+
+    def chances(self, states: Array) -> Array:
+        return forms.masses(self.factors) @ forms.masses(states)
+
+    def moments(self, states: Array) -> tuple[Array, Array]:
+        return forms.mean(self.lowerings[0], states), forms.mean(self.lowerings[1], states)
+
+    def combine(self, coefficients: Array, states: Array) -> Array:
+        def multiply(columns: Array) -> Array:
+            pairs = enumerate(zip(self.factors, coefficients, strict=True))
+            return total(
+                [
+                    forms.by_level(shift(factor, n * self.offset)[:, None] * each[None], columns)
+                    * shift(columns, n * self.offset)
+                    for n, (factor, each) in pairs
+                ]
+            )
+
+        return forms.conjugate(multiply, states)
+
+
+def _products(first: Array, factors: Array) -> list[Array]:
+    """Running products. Unlike `cumprod`, a plain chain compiles and differentiates cheaply."""
+    products = [first]
+    for factor in factors:
+        products.append(products[-1] * factor)
+    return products
+
+
+def _powers(operator: AbstractOperator, start: Array, degree: int) -> Array:
+    """`Lⁿ·start/√n!` for n from 0 to `degree`."""
+
+    def step(term: Array, root: Array) -> tuple[Array, Array]:
+        return operator.apply(term) / root, term
+
+    return jax.lax.scan(step, start, np.sqrt(np.arange(1, degree + 2)).astype(start.dtype))[1]
+
+
+class DenseKraus(AbstractKraus):
+    """For any operator, where d×d arrays are affordable."""
+
+    matrices: Array
+    effects: Array
+    lowerings: tuple[Dense, Dense]
+
+    @classmethod
+    def of(cls, operator: AbstractOperator, degree: int) -> "DenseKraus":
+        decay = exponential((operator.dagger @ operator * -0.25).toarray()).whole
+        matrices = decay @ _powers(operator, decay, degree)
+        whole = (dagger(matrices) @ matrices).sum(0)
+        matrices @= inverse_root(NearIdentity(whole, jnp.zeros(len(whole), whole.real.dtype))).whole
+        first, second = (
+            Dense((dagger(matrices[:-n]) @ _lowered(matrices, n)).sum(0)) for n in (1, 2)
+        )
+        return cls(matrices, dagger(matrices) @ matrices, (first, second))
+
+    def chances(self, states: Array) -> Array:
+        if forms.are_kets(states):
+            return jax.vmap(forms.weight)(self.matrices @ states)
+        return jnp.einsum("nij,jil->nl", self.effects, states).real
+
+    def moments(self, states: Array) -> tuple[Array, Array]:
+        return forms.mean(self.lowerings[0], states), forms.mean(self.lowerings[1], states)
+
+    def combine(self, coefficients: Array, states: Array) -> Array:
+        if forms.are_kets(states):
+            return (coefficients[:, None] * (self.matrices @ states)).sum(0)
+        own = jnp.einsum("nl,nij->lij", coefficients, self.matrices)
+        return jnp.einsum("lij,jkl,lmk->iml", own, states, own.conj())
+
+
+def half_decay(operator: AbstractOperator) -> Flow:
+    """The flow whose exponential is A."""
+    return Flow(operator.dagger @ operator * -0.25)
+
+
+class AppliedKraus(AbstractKraus):
+    """For any operator, on kets. S is 1 to third order, and only its mean in each ket is used."""
+
+    operator: AbstractOperator
+    decay: Exponential
+    degree: int = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, operator: AbstractOperator, degree: int, polynomial: Polynomial) -> "AppliedKraus":
+        return cls(operator, Exponential.of(half_decay(operator), polynomial, 1), degree)
+
+    def _outputs(self, kets: Array) -> Array:
+        outputs = jax.vmap(self.decay.multiply)(
+            _powers(self.operator, self.decay.multiply(kets), self.degree)
+        )
+        excess = forms.log_weight(outputs.reshape(-1, kets.shape[1])) - forms.log_weight(kets)
+        return forms.scale(outputs, jnp.exp(-excess / 2))
+
+    def chances(self, states: Array) -> Array:
+        return jax.vmap(forms.weight)(self._outputs(states))
+
+    def moments(self, states: Array) -> tuple[Array, Array]:
+        outputs = self._outputs(states)
+        first, second = ((outputs[:-n].conj() * _lowered(outputs, n)).sum((0, 1)) for n in (1, 2))
+        return first, second
+
+    def combine(self, coefficients: Array, states: Array) -> Array:
+        return (coefficients[:, None] * self._outputs(states)).sum(0)

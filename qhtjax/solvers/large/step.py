@@ -1,0 +1,212 @@
+"""One step of the splitting scheme for a large system, and the recipe from which it is built."""
+
+import dataclasses
+import math
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.solvers.coordinates import dagger
+from qhtjax.solvers.large import forms
+from qhtjax.solvers.large.exponential import Exponential, Polynomial, Size
+from qhtjax.solvers.large.flows import Conjugation, Counting, evolution, is_elementwise
+from qhtjax.solvers.large.generator import Currents, Flow, SparseGenerator
+from qhtjax.solvers.large.kraus import AbstractKraus, AppliedKraus, DenseKraus, ShiftKraus
+from qhtjax.solvers.large.measurement import DiagonalMeasurement, SeriesMeasurement, is_strong
+from qhtjax.solvers.near_identity import LARGEST_NORM
+from qhtjax.solvers.sparse import Banded, Dense, is_diagonal
+from qhtjax.solvers.stages import Stages
+
+_MOST_PATTERNS = 64  # of counts that kets follow side by side; more counters take turns
+_DENSE_KRAUS = 64  # levels up to which kets use dense Kraus operators
+
+
+@dataclasses.dataclass(frozen=True)
+class Series:
+    """How a detector of currents is measured.
+
+    Attributes:
+        degree: Of its Kraus series.
+        complete: Whether the terms left out are known not to matter in any state.
+        decay: The polynomial for A, if that is applied to kets.
+    """
+
+    channels: range
+    normal: bool
+    degree: int = 0
+    complete: bool = True
+    decay: Polynomial | None = None
+
+
+@dataclasses.dataclass(frozen=True)
+class Recipe:
+    """All that is fixed about the steps of a run.
+
+    Attributes:
+        tabulate: Whether an evolution without jumps is worth multiplying out.
+        clashes: For each detector, the `SparseGenerator.jumps` that may not commute with its
+            operator or with the adjoint.
+    """
+
+    kets: bool
+    tabulate: bool
+    series: tuple[Series, ...]
+    counters: int
+    clashes: tuple[tuple[int, ...], ...]
+    max_counts: int = 0
+    polynomial: Polynomial | None = None
+
+    @property
+    def currents(self) -> int:
+        return self.series[-1].channels.stop if self.series else 0
+
+    @property
+    def counter_groups(self) -> list[tuple[int, ...]]:
+        """The counters that share a stage."""
+        many = math.comb(self.counters + self.max_counts, self.counters) > _MOST_PATTERNS
+        if self.kets and many:
+            return [(k,) for k in range(self.counters)]
+        return [tuple(range(self.counters))] if self.counters else []
+
+    @property
+    def order_matters(self) -> bool:
+        if self.counters:
+            return len(self.series) + len(self.counter_groups) > 1
+        others = range(len(self.series))
+        return any(k != j and k in others for j, each in enumerate(self.clashes) for k in each)
+
+    @property
+    def footprint(self) -> int:
+        """About how many numbers a step needs for each element of a state."""
+        stacks = [math.comb(len(x) + self.max_counts, len(x)) for x in self.counter_groups]
+        return 4 * max([1, *stacks, *(each.degree for each in self.series if each.decay)])
+
+    def flows(self, generator: SparseGenerator) -> list[Flow]:
+        """What is exponentiated: a flow for each group of counters, or else the one at each end."""
+        if groups := self.counter_groups:
+            return [generator.unobserved(1 / len(groups), group) for group in groups]
+        return [generator.unobserved(0.5 if self.series else 1.0)]
+
+    def size(self, flow: Flow) -> Size:
+        """What the `polynomial` must cover of `flow`."""
+        if self.counters:
+            return Size.of(flow, 2 - self.kets)
+        size = Size.of(flow, 1 + bool(flow.jumps))
+        if is_elementwise(flow) or (self.tabulate and not flow.jumps):
+            return Size(*(jnp.where(size.plain <= LARGEST_NORM, 0, each) for each in size))
+        return size
+
+
+def is_shift(operator: Any) -> bool:
+    return isinstance(operator, Banded) and len(operator.offsets) == 1
+
+
+def is_applied(operator: Any, kets: bool) -> bool:
+    """Whether its Kraus series is applied afresh to each ket."""
+    return kets and not is_shift(operator) and operator.dimension > _DENSE_KRAUS
+
+
+def measure(detector: Currents, series: Series, basis: Array | None) -> Stages:
+    """The stages of one detector. `basis` makes its operator diagonal, if one is known."""
+    operator: Any = detector.measured
+
+    def diagonal(values: Array) -> DiagonalMeasurement:
+        return DiagonalMeasurement(
+            values, detector.amplitudes, is_strong(detector), series.channels
+        )
+
+    if is_diagonal(operator):
+        return (diagonal(operator.diagonal),)
+    if basis is not None:
+        stage = diagonal((basis.conj() * operator.apply(basis)).sum(0))
+        return Conjugation(Dense(dagger(basis))), stage, Conjugation(Dense(basis))
+    kraus: AbstractKraus
+    if is_shift(operator):
+        kraus = ShiftKraus.of(operator, series.degree)
+    elif series.decay is not None:
+        kraus = AppliedKraus.of(operator, series.degree, series.decay)
+    else:
+        kraus = DenseKraus.of(operator, series.degree)
+    return (SeriesMeasurement(kraus, detector.amplitudes, series.channels, series.normal),)
+
+
+class Step(eqx.Module):
+    """The stages of the detectors, in `groups`, between two half steps at the `ends`.
+
+    Where their order matters, density matrices take the mean of both orders, as `Chain` does. Kets
+    take them in turns, in odd and even bins. States come and go with a weight of nearly 1.
+    """
+
+    ends: Stages
+    groups: tuple[Stages, ...]
+    recipe: Recipe = eqx.field(static=True)
+
+    @classmethod
+    def of(cls, generator: SparseGenerator, recipe: Recipe, measurements: list[Stages]) -> "Step":
+        flows, polynomial = recipe.flows(generator), recipe.polynomial
+        assert polynomial is not None
+        if not recipe.counters:
+            stages = (evolution(flows[0], polynomial, recipe.kets, recipe.tabulate),)
+            return (
+                cls(stages, tuple(measurements), recipe)
+                if measurements
+                else cls((), (stages,), recipe)
+            )
+        groups, middle = list(measurements), len(measurements) // 2
+        for number, (flow, counters) in enumerate(zip(flows, recipe.counter_groups, strict=True)):
+            clicks = tuple(generator.counters[k].click(recipe.kets) for k in counters)
+            quiet = Exponential.of(flow, polynomial, 2 - recipe.kets)
+            uniform = 2 + recipe.currents + number
+            stage = Counting(quiet, clicks, counters, recipe.max_counts, uniform)
+            groups.insert(middle + number, (stage,))
+        return cls((), tuple(groups), recipe)
+
+    def _run(
+        self, reverse: bool, state: Array, outcome: Outcome, noise: Noise | None = None
+    ) -> tuple[Array, Array, Outcome]:
+        total = jnp.zeros(state.shape[-1], state.real.dtype)
+        for stage in sum(self.groups[:: -1 if reverse else 1], ()):
+            if noise is not None:
+                outcome = stage.draw(state, noise, outcome)
+            state, log = stage.apply(state, outcome)
+            total = total if log is None else total + log
+        return state, total, outcome
+
+    def _half_step(self, state: Array) -> Array:
+        return self.ends[0].apply(state, Outcome((), ()))[0] if self.ends else state
+
+    def _in_turns(self, odd: Array, *arguments: Any) -> tuple[Array, Array, Outcome]:
+        return jax.lax.cond(
+            odd, lambda: self._run(True, *arguments), lambda: self._run(False, *arguments)
+        )
+
+    def absorb(self, odd: Array, state: Array, outcome: Outcome) -> tuple[Array, Array]:
+        """The state after `outcome`, and its log-likelihood. `odd` is the parity of the bin."""
+        state = self._half_step(state)
+        if not self.recipe.order_matters:
+            state, log, _ = self._run(False, state, outcome)
+        elif self.recipe.kets:
+            state, log, _ = self._in_turns(odd, state, outcome)
+        else:
+            both = [self._run(reverse, state, outcome)[:2] for reverse in (False, True)]
+            shift = jax.lax.stop_gradient(jnp.maximum(both[0][1], both[1][1]))
+            shift = jnp.where(shift > -jnp.inf, shift, 0)
+            first, second = (forms.scale(x, jnp.exp(log - shift) / 2) for x, log in both)
+            state, log = forms.normalise(first + second)
+            log += shift
+        return self._half_step(state), log
+
+    def draw(self, odd: Array, state: Array, noise: Noise) -> Outcome:
+        """An outcome as `state` predicts it. XLA shares with `absorb` the work that both do."""
+        blank = Outcome((None,) * self.recipe.currents, (None,) * self.recipe.counters)
+        state = self._half_step(state)
+        if not self.recipe.order_matters:
+            return self._run(False, state, blank, noise)[2]
+        if self.recipe.kets:
+            return self._in_turns(odd, state, blank, noise)[2]
+        first, second = (self._run(reverse, state, blank, noise)[2] for reverse in (False, True))
+        return jax.tree.map(lambda a, b: jnp.where(noise.uniforms[1] < 0.5, b, a), first, second)

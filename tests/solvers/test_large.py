@@ -1,0 +1,268 @@
+"""Sparse operators and kets, against the dense solver and against independent answers."""
+
+import types
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.sparse
+from numpy.testing import assert_allclose
+
+import qhtjax as qht
+from qhtjax.models.modulated import as_matrix
+from qhtjax.models.quantum import routes
+from qhtjax.operators import destroy, fock, number, sigma_minus, sigma_x, sigma_z
+from tests.solvers.test_splitting import every_outcome
+from tests.support import KEY, approx, assert_mean, assert_states, mean_state
+
+slow = pytest.mark.slow
+A, N = destroy(20), number(20)
+DRIVE = A + A.T + 0.05 * N @ N
+START = (fock(20, 0) + 1j * fock(20, 1) + fock(20, 3)) / 3**0.5
+
+
+def cavity(*detectors, **changes):
+    settings = {"hamiltonian": DRIVE, "initial": START, "truncated": False} | changes
+    return qht.QuantumModel(detectors=detectors, **settings)
+
+
+def noise(model, bins=4, dt=0.02):
+    rng, (currents, counters) = np.random.default_rng(1), model.channels
+    return qht.Record(
+        dt=dt,
+        increments=dt**0.5 * rng.normal(size=(bins, currents)) if currents else None,
+        counts=np.arange(bins * counters).reshape(bins, counters) % 3 if counters else None,
+    )
+
+
+def stepper_of(model, record):
+    clock = qht.models.interface.Clock(record.dt, record.bins)
+    return model.plan(clock, solver=None, dtype=np.float64, max_counts=4, draws=False)
+
+
+CASES = {
+    "lowering": cavity(qht.Homodyne(A, efficiency=0.6, phase=0.4), dissipators=[0.3 * A.T]),
+    "kets": cavity(qht.Heterodyne(A)),
+    "quadrature": cavity(qht.Homodyne(A + A.T, efficiency=0.8), dissipators=[4 * A]),
+    "general": cavity(qht.Heterodyne(A + 0.3 * A.T + 0.1 * N, efficiency=0.7)),
+    "number and counter": cavity(
+        qht.Counter(A, efficiency=0.7, dark_rate=0.1, local_oscillator=0.5j),
+        qht.Homodyne(0.5 * N, phase=0.3),
+    ),
+    "varying": cavity(
+        qht.Homodyne(A, efficiency=0.5, phase=np.arange(4.0)),
+        hamiltonian=N + qht.Modulated(jnp.cos, A + A.T),
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["lowering", "kets", *(pytest.param(x, marks=slow) for x in list(CASES)[2:])]
+)
+def test_sparse_operators_agree_with_dense_ones(name, monkeypatch):
+    model, record = CASES[name], noise(CASES[name])
+    assert stepper_of(model, record).recipe.kets == (name == "kets")
+    found = qht.filter(model, record, observables=[A])
+    monkeypatch.setattr(routes, "SMALL", 100)
+    expected = qht.filter(model, record, observables=[A])
+    for field in ("running_log_likelihood", "states", "signals", "expectations"):
+        assert_allclose(getattr(found, field), getattr(expected, field), atol=1e-7)
+
+
+def test_any_pattern_of_zeros_acts_as_its_matrix():
+    rng = np.random.default_rng(2)
+    patterns = [
+        scipy.sparse.random_array((40, 40), density=0.03, rng=rng, dtype=complex),
+        scipy.sparse.diags_array([1j, 2, 3], offsets=[-7, 0, 1], shape=(40, 40), dtype=complex),
+        scipy.sparse.csr_array(np.triu(np.tril(rng.normal(size=(40, 40)), 9), -9) + 0j),
+    ]
+    kinds = [type(as_matrix(each, "")).__name__ for each in patterns]
+    assert kinds == ["Sum", "Banded", "Banded"]
+    states = rng.normal(size=(3, 40)) + 0j
+
+    def expression(first, second, states):
+        return (first.dagger @ second * 2j - second).apply(states, 1)
+
+    for first, second in zip(patterns, patterns[1:] + patterns[2:], strict=True):
+        expected = states @ (2j * first.conj().T @ second - second).toarray().T
+        for run in (expression, eqx.filter_jit(expression)):
+            assert_allclose(run(as_matrix(first, ""), as_matrix(second, ""), states), expected)
+        assert as_matrix(first, "").norm >= np.linalg.norm(first.toarray(), 2)
+
+
+def test_sparse_input_of_other_libraries_stays_sparse():
+    import qutip
+
+    for given in (qutip.destroy(20), qutip.destroy(20).to("csr"), scipy.sparse.csc_matrix(A)):
+        stored = qht.Homodyne(given).operator
+        assert stored.offsets == (1,)
+        assert_allclose(np.asarray(stored), A)
+    by_column = types.SimpleNamespace(shape=A.shape, offsets=(1,), diags=N.diagonal()[None] ** 0.5)
+    assert_allclose(np.asarray(qht.Modulated(2.0, by_column).operator), A)  # as dynamiqs has it
+    with pytest.raises(ValueError, match="not Hermitian"):
+        cavity(hamiltonian=scipy.sparse.csr_array(1e9 * N + 1e2 * A))
+
+
+def among_qubits(operator, place, count):
+    one = scipy.sparse.eye_array
+    left = scipy.sparse.kron(one(2**place), operator)
+    return scipy.sparse.kron(left, one(2 ** (count - place - 1)), format="csr")
+
+
+def test_fourteen_qubits_run_as_kets(float32):
+    """They are not coupled, so the one that is watched behaves as it does alone."""
+    drive = sum(among_qubits((1 + k / 9) * sigma_x, k, 14) for k in range(14))
+    watched = qht.Homodyne(among_qubits(sigma_minus, 9, 14))
+    model = qht.QuantumModel(hamiltonian=drive, initial=np.eye(1, 2**14)[0], detectors=[watched])
+    alone = qht.QuantumModel(
+        hamiltonian=2 * sigma_x, initial=[1, 0], detectors=[qht.Homodyne(sigma_minus)]
+    )
+    options = {"key": KEY, "dt": 0.02, "duration": 0.2}
+    found = qht.simulate(model, observables=[among_qubits(sigma_z, 9, 14)], **options)
+    expected = qht.simulate(alone, observables=[sigma_z], **options)
+    assert model.gives_kets and found.final_state.shape == (2**14,)
+    assert sum(leaf.nbytes for leaf in jax.tree.leaves(model)) < 2**23
+    assert_allclose(found.record.increments, expected.record.increments, atol=1e-5)
+    assert_allclose(found.expectations, expected.expectations, atol=1e-5)
+    with pytest.raises(ValueError, match="limit for density matrices"):
+        qht.simulate(qht.QuantumModel(initial=model.initial, dissipators=[drive]), **options)
+
+
+def embedded(detectors, hamiltonian=None):
+    """Two coupled qubits by themselves, and beside 17 idle levels, where they run as kets."""
+    hamiltonian = PAIR if hamiltonian is None else hamiltonian
+    small = qht.QuantumModel(
+        hamiltonian=hamiltonian, initial=[0.5, 0.5j, -0.5, 0.5], detectors=detectors
+    )
+    padded = small._equation.map_matrices(lambda x: np.kron(x, np.eye(17)))
+    large = qht.QuantumModel(
+        hamiltonian=padded.hamiltonian,
+        initial=np.kron(small.initial, fock(17, 0)),
+        detectors=padded.detectors,
+    )
+    return small, large
+
+
+FIRST, SECOND = np.kron(sigma_minus, np.eye(2)), np.kron(np.eye(2), sigma_minus)
+PAIR = FIRST + FIRST.T + 0.7 * (FIRST.T @ SECOND + SECOND.T @ FIRST)
+WATCHES = {
+    "counter": [qht.Counter(FIRST, local_oscillator=0.3j)],
+    "collective current": [qht.Homodyne(FIRST + 0.5j * SECOND + 0.2 * FIRST.T)],
+    "counter and current": [qht.Counter(FIRST), qht.Homodyne(SECOND)],
+}
+
+
+@pytest.mark.parametrize(
+    "name", ["counter", *(pytest.param(x, marks=slow) for x in list(WATCHES)[1:])]
+)
+def test_kets_are_normalised_and_of_second_order(name):
+    small, large = embedded(WATCHES[name])
+    errors = []
+    for dt in (0.04, 0.02):
+        first, weights = every_outcome(small, dt, nodes=8, most=4)
+        # Two bins, since detectors take turns.
+        pairs = np.indices((len(weights),) * 2).reshape(2, -1).T
+        parts = {x: getattr(first, x) for x in ("increments", "counts")}
+        record = qht.Record(dt=dt, **{x: y[pairs, 0] for x, y in parts.items() if y is not None})
+        result = qht.filter(large, record, save_every=None, solver=qht.Splitting(max_counts=4))
+        chances = weights[pairs].prod(1) * np.exp(result.log_likelihood)
+        assert chances.sum() == approx(1, abs=1e-10)
+        kets = np.asarray(result.final_state)[:, ::17]
+        mean = np.einsum("n,ni,nj->ij", chances, kets, kets.conj())
+        errors.append(abs(mean - mean_state(small, 2 * dt)).max())
+    assert np.log2(errors[0] / errors[1]) > 2.8  # a local error of third order
+
+
+def test_the_likelihood_of_counts_on_kets_converges_to_the_exact_one():
+    small, large = embedded([qht.Counter(FIRST)])
+    counts = np.zeros((64, 80, 1), int)
+    counts[
+        np.arange(64)[:, None], np.random.default_rng(4).integers(20, size=(64, 2)) + [5, 50]
+    ] = 1
+    counts[0, 0] = 2  # needs the drive in between
+    fine = qht.Record(dt=0.05, counts=counts)
+    errors = [
+        qht.log_likelihood(large, x) - qht.log_likelihood(small, x) for x in (fine.rebin(2), fine)
+    ]
+    coarse, finer = np.median(np.abs(errors), 1)
+    assert np.isfinite(errors).all() and finer < 2e-3 and coarse / finer > 3.3
+
+
+def test_when_results_are_kets():
+    assert embedded([qht.Counter(FIRST), qht.Heterodyne(SECOND)])[1].gives_kets
+    for mixing in (
+        [qht.Homodyne(FIRST, efficiency=0.9)],
+        [qht.Counter(FIRST, dark_rate=0.1)],
+        [qht.Counter(FIRST), qht.Counter(FIRST.T)],
+    ):
+        assert embedded(mixing)[1].initial_state().shape == (68, 68)
+    assert not cavity(qht.Homodyne(A)).gives_kets
+    large = embedded([qht.Homodyne(FIRST)])[1]
+    assert eqx.filter_eval_shape(lambda model: model.initial_state(), large).shape == (68, 68)
+    with pytest.raises(ValueError, match="neither sub-steps"):
+        qht.log_likelihood(large, noise(large), solver=qht.Splitting(substeps=2))
+
+
+@slow
+def test_drawn_kets_have_the_right_mean_and_stream_back():
+    drive = PAIR + qht.Modulated(np.full(15, 0.5), SECOND + SECOND.T)
+    large = embedded([qht.Counter(FIRST), qht.Heterodyne(SECOND)], drive)[1]
+    steady = embedded(
+        large.detectors[:0] + (qht.Counter(FIRST), qht.Heterodyne(SECOND)),
+        PAIR + 0.5 * (SECOND + SECOND.T),
+    )[0]
+    drawn = qht.simulate(large, key=KEY, dt=0.05, duration=0.75, trajectories=512)
+    kets = np.asarray(drawn.final_state)[:, ::17]
+    assert_mean(kets[:, :, None] * kets[:, None].conj(), mean_state(steady, 0.75), bias=2e-3)
+    record = qht.Record(
+        dt=0.05, increments=drawn.record.increments[0], counts=drawn.record.counts[0]
+    )
+    pieces = qht.stream(large, dt=0.05)
+    state = pieces.init()
+    for first in (0, 5, 10):
+        state = pieces.update(state, record.window(first, first + 5))
+    assert_allclose(state.state, drawn.final_state[0], atol=1e-10)
+
+
+@slow
+def test_derivative_through_sparse_operators():
+    def function(drive, efficiency):
+        watched = qht.Homodyne(A, efficiency=efficiency, phase=1.0)
+        model = cavity(watched, hamiltonian=qht.Modulated(drive, A + A.T))
+        return qht.log_likelihood(model, noise(model))
+
+    found, step = jax.grad(function, (0, 1))(0.0, 1.0), 1e-4
+    drives = function(step, 0.99999999) - function(-step, 0.99999999)
+    assert found[0] == approx(drives / 2 / step, rel=1e-5)
+    losses = function(0.0, 0.99999999) - function(0.0, 0.99999999 - step)
+    assert found[1] == approx(losses / step, rel=1e-3)
+
+
+def test_a_buried_level_returns_and_a_strong_bin_is_a_mixture(float32):
+    levels = np.arange(70.0) % 2
+    model = qht.QuantumModel(
+        initial=np.full(70, 70**-0.5), detectors=[qht.Homodyne(np.diag(levels))]
+    )
+    record = qht.Record(dt=4.0, increments=np.repeat([-8.0, 16.0], [20, 21]))
+    assert qht.log_likelihood(model, record) == approx(2 * 176 - 2 * 164 - np.log(2), abs=1e-3)
+    drawn = qht.simulate(model, key=KEY, dt=25.0, duration=25, trajectories=2000).record.increments
+    outcomes = np.asarray(drawn).ravel() / 5
+    assert_mean(outcomes > 5, 0.5)
+    assert_mean((abs(outcomes - 5) - 5) ** 2, 1)
+
+
+@slow
+def test_sparse_density_matrices_stay_positive_on_outliers(float32):
+    model, rng = CASES["lowering"], np.random.default_rng(5)
+    outliers = rng.choice([0, 0, 0, 10, -30, 1e3, -1e5], (8, 40, 1))
+    result = qht.filter(model, qht.Record(dt=0.02, increments=0.14 * outliers))
+    assert np.isfinite(result.running_log_likelihood).all()
+    assert_states(result.states, 2e-5)
+
+
+def test_kets_refuse_a_bin_that_hides_when_a_click_came():
+    large = embedded([qht.Counter(FIRST)], 20 * PAIR)[1]
+    with pytest.raises(ValueError, match="too coarse"):
+        qht.log_likelihood(large, qht.Record(dt=0.05, counts=[0, 1]))
