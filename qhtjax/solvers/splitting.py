@@ -2,6 +2,7 @@
 
 import dataclasses
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import diffrax
@@ -103,12 +104,15 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
         coarse = survey.error + survey.variation > self.tolerance * self.steps**2
         return worst(flag(Status.TOO_COARSE, coarse), flag(Status.TOO_STIFF, ~(size <= reach)))
 
-    def build(self, bin: Bin, structure: Structure) -> AbstractBinMap:
+    def build(
+        self, bin: Bin, structure: Structure, link: Callable[..., AbstractBinMap] = split
+    ) -> AbstractBinMap:
+        """The map of `bin`, each of whose steps `link` makes as `split` does."""
         taylor = Taylor(self.taylor_steps or 1, self._taylor_order)
 
         def step(index: Any) -> AbstractBinMap:
             generator = bin.at((index + 0.5) / self.steps).per_step(1 / self.steps)
-            return split(generator, structure, taylor)
+            return link(generator, structure, taylor)
 
         if self.steps == 1:
             return step(0)

@@ -151,11 +151,11 @@ def plan(
         support=tuple(map(int, support)),
         watch=watch,
         precision=timeline.dtype,
-        leaks=None if leaks is None else _functional(leaks, basis),
+        leaks=None if leaks is None else leak_functional(leaks, basis),
     )
 
 
-def _functional(values: Any, basis: Any) -> Matrix:
+def leak_functional(values: Any, basis: Any) -> Matrix:
     """The mean of an observable that is diagonal for the user, on coordinates in `basis`."""
     matrix = array_module(values).diag(values)
     matrix = matrix if basis is None else rotate(matrix, basis)
