@@ -1,14 +1,12 @@
 """Time one side on the log-likelihood of a linear Gaussian model, and print JSON."""
 
-import concurrent.futures
-import os
 import sys
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from sides import ON_GPU, report, timed
+from sides import ON_GPU, over_records, report, timed
 from workloads import KALMAN_WORKLOADS, Records
 
 import qhtjax as qht
@@ -66,7 +64,6 @@ def time_dynamax(workload: Records) -> dict:
     white = jax.scipy.stats.norm.logpdf(currents).sum((1, 2))
 
     results = []
-    tuning = {} if ON_GPU else {"compiler_options": {"xla_cpu_prefer_vector_width": 512}}
     filters = {"lgssm_filter": lgssm_filter}
     if workload.records == 1 and ON_GPU:  # on a CPU it does not finish in minutes
         filters["parallel_lgssm_filter"] = parallel_lgssm_filter
@@ -75,20 +72,9 @@ def time_dynamax(workload: Records) -> dict:
         def one(values: jax.Array, method=method) -> jax.Array:
             return method(parameters, values).marginal_loglik
 
-        run = jax.jit(
-            jax.vmap(one) if workload.records > 1 else lambda x: one(x[0])[None], **tuning
-        )
-        for parts in {1, 1 if ON_GPU else min(os.cpu_count(), workload.records)}:
-            batches = jnp.array_split(currents, parts)
-            with concurrent.futures.ThreadPoolExecutor(parts) as pool:
-
-                def calls(pool=pool, run=run, batches=batches) -> list:
-                    return list(pool.map(lambda x: run(x).block_until_ready(), batches))
-
-                result = timed(calls, workload.records * workload.bins)
-                found = np.concatenate(calls()) - white
-            if abs(found.sum() / exact.sum() - 1) < 0.02:
-                results.append(result | {"how": f"dynamax {name}, {parts} thread(s)"})
+        for result, found in over_records(one, currents, f"dynamax {name}"):
+            if abs((found - white).sum() / exact.sum() - 1) < 0.02:
+                results.append(result)
     return max(results, key=lambda result: result["rate"])
 
 

@@ -7,7 +7,7 @@ import os
 import statistics
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import jax
 import numpy as np
@@ -33,6 +33,21 @@ def timed(run: Callable[[], object], steps: int) -> dict:
         jax.block_until_ready(run())
         seconds.append(time.perf_counter() - start)
     return {"first": seconds[0], "rate": steps / statistics.median(seconds[1:])}
+
+
+def over_records(one: Callable, records: jax.Array, name: str) -> Iterator[tuple[dict, np.ndarray]]:
+    """Time a peer's function of one record under `jit` and `vmap`, on one thread and on all."""
+    tuning = {} if ON_GPU else {"compiler_options": {"xla_cpu_prefer_vector_width": 512}}
+    run = jax.jit(jax.vmap(one) if len(records) > 1 else lambda x: one(x[0])[None], **tuning)
+    for parts in {1, 1 if ON_GPU else min(os.cpu_count(), len(records))}:
+        batches = jax.numpy.array_split(records, parts)
+        with concurrent.futures.ThreadPoolExecutor(parts) as pool:
+
+            def calls(pool=pool, batches=batches) -> list:
+                return list(pool.map(lambda x: run(x).block_until_ready(), batches))
+
+            result = timed(calls, records.shape[0] * records.shape[1])
+            yield result | {"how": f"{name}, {parts} thread(s)"}, np.concatenate(calls())
 
 
 def check(states: object, workload: Workload, bias: float) -> None:

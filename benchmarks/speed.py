@@ -9,12 +9,17 @@ from pathlib import Path
 
 import workloads
 
-WORKLOADS = workloads.WORKLOADS | workloads.KALMAN_WORKLOADS
+SCRIPTS = {
+    "sides.py": workloads.WORKLOADS,
+    "kalman.py": workloads.KALMAN_WORKLOADS,
+    "markov.py": workloads.MARKOV_WORKLOADS,
+}
+WORKLOADS = {name: each for group in SCRIPTS.values() for name, each in group.items()}
 FIRST_CALL_TARGET = 5.0  # seconds
 
 
 def run_side(side: str, workload: str, backend: str) -> dict:
-    script = "kalman.py" if workload in workloads.KALMAN_WORKLOADS else "sides.py"
+    script = next(script for script, group in SCRIPTS.items() if workload in group)
     command = [sys.executable, str(Path(__file__).with_name(script)), side, workload, backend]
     return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
 

@@ -47,6 +47,22 @@ KALMAN_WORKLOADS = {
 }
 
 
+class Chains(NamedTuple):
+    """Log-likelihoods of records of a hidden Markov chain."""
+
+    states: int
+    records: int
+    bins: int
+    targets: tuple[float, float]
+
+
+MARKOV_WORKLOADS = {
+    "markov-2": Chains(2, 10_000, 1000, targets=(4, 4)),
+    "markov-16": Chains(16, 4000, 1000, targets=(4, 4)),
+    "markov-128": Chains(128, 1000, 500, targets=(2, 2)),
+}
+
+
 def operators(dimension: int, drive: float) -> tuple[np.ndarray, np.ndarray]:
     """H and L of a weakly anharmonic oscillator, which is a qubit at dimension 2."""
     levels = np.arange(dimension)

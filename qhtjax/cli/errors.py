@@ -38,11 +38,16 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
     add("--float64", action="store_true", help="use double precision")
     add("--backend", choices=["auto", "xla", "kernel"], default="auto")
     add("--plot", type=Path, metavar="FILE", help=f"save a picture ({', '.join(_PICTURES)})")
+    add(
+        "--plot-trial", type=Path, metavar="FILE", help="also picture one record of each hypothesis"
+    )
 
 
 def run(scenario: Scenario, options: argparse.Namespace) -> str:
-    if options.plot:
-        _check_plot(options.plot)
+    for path in filter(None, (options.plot, options.plot_trial)):
+        _check_plot(path)
+    if options.plot and options.plot == options.plot_trial:
+        raise ValueError("--plot and --plot-trial must name different files.")
     if not 0 <= options.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}.")
     pair = scenario.hypotheses(options)
@@ -65,6 +70,13 @@ def run(scenario: Scenario, options: argparse.Namespace) -> str:
         from qhtjax import plot
 
         plot.error_probabilities(errors, pair if gaussian else None).savefig(options.plot)
+    if options.plot_trial:
+        from qhtjax import plot
+
+        with jax.enable_x64(options.float64):
+            times = {"dt": options.dt, "duration": options.duration}
+            figure = plot.trials(*pair, key=jax.random.key(options.seed), **times)
+        figure.savefig(options.plot_trial)
     if not options.json:
         return _table(errors, theory, options)
     names = "false_alarm", "miss", "bayes_error", "over_time", "roc"

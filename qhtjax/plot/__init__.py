@@ -3,6 +3,7 @@
 from qhtjax.plot.bloch import bloch_bars, bloch_circle, bloch_density, bloch_ensemble, bloch_states
 from qhtjax.plot.bounds import bounds_over_time
 from qhtjax.plot.errors import error_probabilities, errors_over_time, roc_curve
+from qhtjax.plot.trials import evidence, trials
 
 __all__ = [
     "bloch_bars",
@@ -13,5 +14,7 @@ __all__ = [
     "bounds_over_time",
     "error_probabilities",
     "errors_over_time",
+    "evidence",
     "roc_curve",
+    "trials",
 ]

@@ -112,16 +112,17 @@ def test_time_dependence_streams_and_gradients():
     assert state.log_likelihood == approx(expected[0], abs=1e-10)
 
 
+@pytest.mark.slow
 def test_terms_in_a_plain_diffeqsolve():
-    model, dt = qht.scenarios.magnetometer()[1], 1 / 512
+    model, dt = qht.scenarios.magnetometer()[1], 1 / 2048
     increments = RNG.normal(0, dt**0.5, (256, 1))
     path = jnp.cumulative_sum(increments, axis=0, include_initial=True)
     control = diffrax.LinearInterpolation(dt * jnp.arange(257.0), path)
     terms = model.terms(control, stratonovich=True)
-    end = diffrax.diffeqsolve(terms, diffrax.Heun(), 0, 0.5, dt, model.to_coordinates()).ys[0]
+    end = diffrax.diffeqsolve(terms, diffrax.Heun(), 0, 256 * dt, dt, model.to_coordinates()).ys[0]
     weights, _ = model.marginals(model.from_coordinates(end))
     expected = qht.log_likelihood(model, qht.Record(dt=dt, increments=increments))
-    assert np.log(weights.sum()) == approx(expected, abs=2e-3)
+    assert np.log(weights.sum()) == approx(expected, abs=3e-4)
 
 
 def pushed_mirror(levels, points):
@@ -154,22 +155,31 @@ def pushed_particle(points):
         diffusion=[0.0, 1.0, 1.0],
         observation=lambda z: 2 * z[0],
         initial=lambda z: jnp.exp(-(z[0] ** 2) - z[1] ** 2 - z[2] ** 2 / 2),
-        grid=[qht.Axis(-4, 4, points), qht.Axis(-8, 8, points), qht.Axis(-5.5, 5.5, points // 2)],
+        grid=[
+            qht.Axis(-4.6, 4.6, points),
+            qht.Axis(-8, 8, points),
+            qht.Axis(-5.5, 5.5, points // 2),
+        ],
     )
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "models",
-    [lambda: map(pushed_mirror, (6, 20), (12, 16)), lambda: map(pushed_particle, (30, 60))],
+    [lambda: map(pushed_mirror, (6, 18), (12, 14)), lambda: map(pushed_particle, (26, 48))],
     ids=["hybrid", "zakai"],
 )
 def test_force_detection_converges_to_kalman_bucy(models):
+    """Bins, cut-off and grid are refined together."""
     mirror, pushed = qht.scenarios.force_detection()
-    record = qht.simulate(pushed, key=KEY, dt=0.04, duration=1.2).record
-    exact = qht.log_likelihood_ratio(mirror, pushed, record)
-    coarse, fine = (abs(qht.log_likelihood_ratio(mirror, x, record) - exact) for x in models())
-    print(exact, coarse, fine)
+    record = qht.simulate(pushed, key=KEY, dt=0.025, duration=1).record
+
+    def error(model, record):
+        exact = qht.log_likelihood_ratio(mirror, pushed, record)
+        return abs(qht.log_likelihood_ratio(mirror, model, record) - exact)
+
+    coarse, fine = map(error, models(), (record.rebin(4), record))
+    print(coarse, fine)
     assert fine < coarse / 4 and fine < 1e-3
 
 

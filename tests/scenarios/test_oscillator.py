@@ -18,17 +18,18 @@ def smooth_record(bins, duration=5.0):
     return qht.Record(dt=duration / bins, increments=increments).whiten(NOISE)
 
 
+@pytest.mark.slow
 def test_the_smooth_record():
-    """Errors of second order in dt and in the grid are extrapolated away."""
+    """Errors of second and fourth order, in dt and in the grid, are extrapolated away."""
 
     def run(bins, points):
-        models = qht.scenarios.energy_quantization(levels=24, points=points)
+        models = qht.scenarios.energy_quantization(levels=18, points=points)
         results = [qht.filter(x, smooth_record(bins), save_every=None) for x in models]
         return np.array([[x.log_likelihood, x.signals[-1, 0] * NOISE**0.5] for x in results])
 
-    coarse, fine = run(2000, 192), run(4000, 384)
+    found = (run(1000, 100) - 20 * run(2000, 200) + 64 * run(4000, 400)) / 45
     expected = [[142.7560318585498, 1.0701595131385642], [144.50313176999143, 1.236069382993616]]
-    np.testing.assert_allclose((4 * fine - coarse) / 3, expected, rtol=0, atol=1e-6)
+    np.testing.assert_allclose(found, expected, rtol=0, atol=1e-6)
 
 
 def test_the_scenarios_own_size_is_enough():
