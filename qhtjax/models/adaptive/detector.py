@@ -46,12 +46,16 @@ class Adaptive(eqx.Module):
         if self.finite:
             self._check_table()
         elif isinstance(self.controller, eqx.Module) and isinstance(self.controller, Controller):
-            jax.eval_shape(lambda time: self.settings(self.controller.init(), time), 0.0)
+            jax.eval_shape(lambda time: self._first_settings(time), 0.0)
         else:
             raise ValueError(
                 "`controller` must be a `qht.FiniteStateController`, or an Equinox module with "
                 "the methods `init()`, `settings(state, time)` and `update(state, seen)`."
             )
+
+    def _first_settings(self, time: Any) -> list[Any]:
+        state = jax.tree.map(jnp.asarray, self.controller.init())
+        return checked_settings(self.controller.settings(state, time), self.counted)
 
     def _check_table(self) -> None:
         table, counted = self.controller.table_type, self.counted
@@ -77,19 +81,6 @@ class Adaptive(eqx.Module):
     def counted(self) -> np.ndarray:
         """For each detector, whether it is a counter."""
         return np.array([isinstance(detector, Counter) for detector in self.detectors])
-
-    def settings(self, state: Any, time: Any) -> list[Any]:
-        """What a general controller in `state` adds to each detector, checked."""
-        given = self.controller.settings(state, time)
-        values = list(given if isinstance(given, Sequence) else jnp.atleast_1d(given))
-        if len(values) != len(self.detectors) or any(map(jnp.ndim, values)):
-            raise ValueError(
-                f"The controller's `settings` must give one number for each of its "
-                f"{len(self.detectors)} detector(s)."
-            )
-        if any(jnp.iscomplexobj(values[k]) for k in np.flatnonzero(~self.counted)):
-            raise ValueError(f"{_COMPLEX_PHASE} Return a tuple to mix real and complex settings.")
-        return [jnp.asarray(value) for value in values]
 
     def in_state(self, state: int) -> tuple[Counter | Homodyne, ...]:
         """The plain detectors that these are while a finite-state controller is in `state`."""
@@ -122,6 +113,19 @@ class Adaptive(eqx.Module):
 
 
 _COMPLEX_PHASE = "A controller's setting for a `qht.Homodyne` is a phase, so it must be real."
+
+
+def checked_settings(given: Any, counted: Any) -> list[Any]:
+    """What a general controller gave, as one scalar for each detector."""
+    values = list(given if isinstance(given, Sequence) else jnp.atleast_1d(given))
+    if len(values) != len(counted) or any(map(jnp.ndim, values)):
+        raise ValueError(
+            f"The controller's `settings` must give one number for each of its {len(counted)} "
+            "detector(s)."
+        )
+    if any(jnp.iscomplexobj(x) and not counts for x, counts in zip(values, counted, strict=True)):
+        raise ValueError(f"{_COMPLEX_PHASE} Return a tuple to mix real and complex settings.")
+    return [jnp.asarray(value) for value in values]
 
 
 def plain_detectors(detectors: Sequence[Any]) -> tuple[AbstractDetector, ...]:

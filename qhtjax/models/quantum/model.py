@@ -10,6 +10,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.models.adaptive import planning as adaptive
+from qhtjax.models.adaptive.detector import Adaptive, plain_detectors
+from qhtjax.models.adaptive.wiring import Wired, wire
 from qhtjax.models.detectors import AbstractDetector, Homodyne
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
 from qhtjax.models.modulated import as_array, as_operator, terms
@@ -37,7 +40,7 @@ class QuantumModel(AbstractModel):
     Args:
         hamiltonian: H, with ħ = 1.
         initial: A ket or a density matrix.
-        detectors: Any mix of `Homodyne`, `Heterodyne` and `Counter`.
+        detectors: Any mix of `Homodyne`, `Heterodyne`, `Counter` and `Adaptive`.
         dissipators: The jump operators that nobody observes.
         truncated: Where the space is cut off. A run is refused if enough weight gets there to move
             ln Λ. By default, at the top of each oscillator that the operators reveal. `True` adds
@@ -54,7 +57,7 @@ class QuantumModel(AbstractModel):
 
     hamiltonian: Any
     initial: Array
-    detectors: tuple[AbstractDetector, ...]
+    detectors: tuple[AbstractDetector | Adaptive, ...]
     dissipators: tuple[Any, ...]
     truncated: Truncated = eqx.field(static=True)
 
@@ -63,7 +66,7 @@ class QuantumModel(AbstractModel):
         *,
         hamiltonian: Any = None,
         initial: Any,
-        detectors: Sequence[AbstractDetector] = (),
+        detectors: Sequence[AbstractDetector | Adaptive] = (),
         dissipators: Sequence[Any] = (),
         truncated: Any = None,
     ) -> None:
@@ -73,7 +76,7 @@ class QuantumModel(AbstractModel):
         initial = as_array(initial, "`initial`")
         self.initial = initial[:, 0] if initial.shape[1:] == (1,) else initial
         self.detectors = tuple(
-            [detectors] if isinstance(detectors, AbstractDetector) else detectors
+            [detectors] if isinstance(detectors, AbstractDetector | Adaptive) else detectors
         )
         if not isinstance(dissipators, Sequence) and np.ndim(dissipators) != 3:
             raise ValueError("`dissipators` must be a list of operators.")
@@ -81,10 +84,10 @@ class QuantumModel(AbstractModel):
         self.truncated = as_truncated(truncated, len(initial) if initial.ndim else 0)
 
     def __check_init__(self) -> None:
-        if not all(isinstance(detector, AbstractDetector) for detector in self.detectors):
+        if not all(isinstance(each, AbstractDetector | Adaptive) for each in self.detectors):
             raise ValueError(
-                "`detectors` takes `qht.Homodyne`, `qht.Heterodyne` and `qht.Counter` objects. "
-                "An operator that nobody observes belongs in `dissipators`."
+                "`detectors` takes `qht.Homodyne`, `qht.Heterodyne`, `qht.Counter` and "
+                "`qht.Adaptive` objects. An operator that nobody observes belongs in `dissipators`."
             )
         shape = self.initial.shape
         if not shape or not shape[0] or shape not in (shape[:1], shape[:1] * 2):
@@ -154,7 +157,12 @@ class QuantumModel(AbstractModel):
 
     @property
     def _equation(self) -> MasterEquation:
-        return MasterEquation(self.hamiltonian, self.dissipators, self.detectors, self.dimension)
+        detectors = plain_detectors(self.detectors)
+        return MasterEquation(self.hamiltonian, self.dissipators, detectors, self.dimension)
+
+    @property
+    def controllers(self) -> tuple[Wired, ...]:
+        return wire(self.detectors)
 
     @property
     def _matrices(self) -> list[Any]:
@@ -165,26 +173,43 @@ class QuantumModel(AbstractModel):
         """Whether results hold kets: above 64 levels, from a ket, and with nothing lost.
 
         That is, no `dissipators`, and efficiencies of 1 and dark rates of 0 that are not traced.
+        Adaptive detectors always give density matrices.
         """
-        return routes.gives_kets(self._equation, self.initial)
+        return not self.controllers and routes.gives_kets(self._equation, self.initial)
 
     def initial_state(self) -> Array:
+        if self.controllers:
+            return jnp.asarray(equation.as_density_matrix(self.initial), complex_dtype(self.dtype))
         return routes.initial_state(self._equation, self.initial, self.dtype)
 
     def initial_memory(self) -> Any:
+        if self.controllers:
+            return adaptive.initial_memory(self._equation, self.controllers, self.initial_state())
         return routes.initial_memory(self.initial_state())
 
     def resumed(self, memory: Any) -> "QuantumModel":
+        if self.controllers:
+            return self
         return eqx.tree_at(lambda model: model.initial, self, routes.resumed(self.initial, memory))
 
     def plan(
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool
     ) -> AbstractStepper:
-        return routes.plan(
-            self._equation, self.initial, clock, solver, dtype, max_counts, draws, self.truncated
-        )
+        run = self.initial, clock, solver, dtype, max_counts, draws, self.truncated
+        if self.controllers:
+            return adaptive.plan(self._equation, self.controllers, *run)
+        return routes.plan(self._equation, *run)
 
     # The linear filtering equation df = 𝓛f dt + Σ 𝒞f dY, for diffrax. The likelihood is tr f.
+
+    @property
+    def _fixed_equation(self) -> MasterEquation:
+        if self.controllers:
+            raise ValueError(
+                "With `qht.Adaptive` detectors, the equation depends on the controller's state, so "
+                "it has no diffrax terms. Pass the diffrax solver to `qht.filter` as `solver=`."
+            )
+        return self._equation
 
     def to_coordinates(self, state: Any = None) -> Array:
         """The d² real coordinates of a ket or a density matrix; by default, of `initial`."""
@@ -197,11 +222,11 @@ class QuantumModel(AbstractModel):
 
     def drift(self, time: Any, coordinates: Array, args: Any = None) -> Array:
         """The Itô drift `𝓛f`."""
-        return Drift(self._equation)(time, coordinates)
+        return Drift(self._fixed_equation)(time, coordinates)
 
     def diffusion(self, time: Any, coordinates: Array, args: Any = None) -> Array:
         """`𝒞f = √η(Lf + fL†)` for each current, as a `(d², currents)` matrix."""
-        return Diffusion(self._equation)(time, coordinates)
+        return Diffusion(self._fixed_equation)(time, coordinates)
 
     def terms(self, control: Any, *, stratonovich: bool = False) -> diffrax.MultiTerm:
         """The equation as diffrax terms, driven by `control`, the path Y of shape `(currents,)`.
@@ -210,6 +235,6 @@ class QuantumModel(AbstractModel):
         """
         refuse_counters(self.channels[1])
         return diffrax.MultiTerm(
-            diffrax.ODETerm(Drift(self._equation, stratonovich)),
-            diffrax.ControlTerm(Diffusion(self._equation), control),
+            diffrax.ODETerm(Drift(self._fixed_equation, stratonovich)),
+            diffrax.ControlTerm(Diffusion(self._fixed_equation), control),
         )

@@ -1,0 +1,96 @@
+"""A user's solver, with the stages that controllers need."""
+
+from typing import Any
+
+import equinox as eqx
+import jax
+from jax import Array
+
+from qhtjax.models.adaptive.phased import measure_at_any_phase
+from qhtjax.models.adaptive.steered import DisplacedCountsStage, RebuiltCountsStage, RebuiltMap
+from qhtjax.models.adaptive.switched import BlockCountsStage
+from qhtjax.solvers.bin_map import AbstractBinMap, Structure
+from qhtjax.solvers.chain import split
+from qhtjax.solvers.currents import measure
+from qhtjax.solvers.generator import Generator
+from qhtjax.solvers.solver import AbstractBinSolver, Bin
+from qhtjax.solvers.splitting import Splitting
+from qhtjax.solvers.stages import AbstractStage, Taylor
+from qhtjax.solvers.substeps import Lattice, Substeps
+from qhtjax.solvers.survey import Survey
+
+FEW_LEVELS = 4  # up to which each lane may have superoperators of its own
+
+
+class AdaptiveSolver(AbstractBinSolver):
+    """Builds the maps of a resolved solver `inner`, to be filled in by `steer`.
+
+    Attributes:
+        blocks: The number of joint states of the finite-state controllers.
+        phased: The currents whose phase a general controller sets.
+        taylor: For the counts, if a general controller sets an oscillator; else `None`.
+    """
+
+    inner: AbstractBinSolver = eqx.field(static=True)
+    blocks: int = eqx.field(static=True)
+    phased: tuple[int, ...] = eqx.field(static=True)
+    taylor: Taylor | None = eqx.field(static=True)
+
+    @property
+    def max_counts(self) -> int | None:  # type: ignore[override]
+        return self.inner.max_counts
+
+    @property
+    def steps(self) -> int:
+        return self.inner.steps
+
+    @property
+    def positive(self) -> bool:
+        return self.inner.positive
+
+    def resolve(self, survey: Survey | None, structure: Structure, dtype: Any) -> "AdaptiveSolver":
+        return self
+
+    def status(self, survey: Survey, structure: Structure) -> Array:
+        return self.inner.status(survey, structure)
+
+    def build(self, bin: Bin, structure: Structure) -> AbstractBinMap:
+        if isinstance(self.inner, Splitting):
+            return self._split(self.inner, bin, structure)
+        if self.phased or self.taylor is not None:
+            return RebuiltMap(bin.at(0.5), self.inner, structure)
+        return self.inner.build(bin, structure)
+
+    def _split(self, inner: Splitting, bin: Bin, structure: Structure) -> AbstractBinMap:
+        taylor = Taylor(inner.taylor_steps or 1, inner._taylor_order)
+
+        def step(index: Any) -> AbstractBinMap:
+            generator = bin.at((index + 0.5) / self.steps).per_step(1 / self.steps)
+            return self._link(generator, structure, taylor)
+
+        if self.steps == 1:
+            return step(0)
+        steps = jax.vmap(step)(jax.numpy.arange(float(self.steps))) if bin.varies else step(0)
+        sizes = structure.currents, structure.counters, structure.max_counts
+        return Substeps(steps, Lattice(self.steps, *sizes, inner._jump), bin.varies)
+
+    def _link(self, generator: Generator, structure: Structure, taylor: Taylor) -> AbstractBinMap:
+        measured, groups = generator.measured, None
+        if self.phased:
+            groups = [
+                measure_at_any_phase(measured[channels.start], channels.start, structure)
+                if channels.start in self.phased
+                else measure(measured, channels, structure)
+                for channels in structure.channels_by_detector
+            ]
+        counts = self._counts(generator, structure)
+        return split(generator, structure, taylor, groups=groups, counts=counts)
+
+    def _counts(self, generator: Generator, structure: Structure) -> AbstractStage | None:
+        most = structure.max_counts
+        if self.taylor is None:
+            tabulate = self.blocks > 1 and structure.tabulate
+            return BlockCountsStage.of(generator, self.blocks, most) if tabulate else None
+        if type(generator) is Generator and generator.dimension <= FEW_LEVELS:
+            return DisplacedCountsStage.of(generator, self.taylor, most)
+        return RebuiltCountsStage(generator, self.taylor, most)

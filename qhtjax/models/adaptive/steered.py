@@ -1,0 +1,236 @@
+"""Maps and stages whose oscillators and phases differ from lane to lane.
+
+They are built once without `settings`, which `steer` fills in for each bin.
+"""
+
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import scipy.special
+from jax import Array
+
+from qhtjax.solvers import rows
+from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
+from qhtjax.solvers.coordinates import populations
+from qhtjax.solvers.counts import (
+    DirectCountsStage,
+    count_powers,
+    draw_counts,
+    tail_sums,
+)
+from qhtjax.solvers.generator import Generator, back_action, weighted
+from qhtjax.solvers.near_identity import norm
+from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.series import raised, rank
+from qhtjax.solvers.solver import AbstractBinSolver, Bin
+from qhtjax.solvers.stages import AbstractStage, Taylor
+from qhtjax.solvers.substeps import Substeps
+
+
+class Settings(NamedTuple):
+    """What is added to each counter's oscillator and each current's phase, with the lanes last."""
+
+    oscillators: Array
+    phases: Array
+
+    @property
+    def turns(self) -> Array:
+        return jax.lax.complex(jnp.cos(self.phases), jnp.sin(self.phases))
+
+    def covering(self, state: Rows) -> "Settings":
+        """For a `state` that may hold several copies of the lanes, as sub-steps make."""
+        copies = jax.tree.leaves(state)[0].shape[-1] // self.phases.shape[-1]
+        return Settings(*(jnp.tile(each, (1, copies)) for each in self))
+
+    def applied_to(self, generator: Generator) -> Generator:
+        """`generator` with one lane's settings."""
+        own, added = generator.local_oscillators, self.oscillators
+        return dataclasses.replace(
+            generator,
+            currents=weighted(self.turns, generator.currents),
+            local_oscillators=own + added.reshape(added.shape + (1,) * (own.ndim - 1)),
+            displaced=generator.displaced + added[:, None, None] * generator.identity[None],
+        )
+
+
+class AbstractSteered(eqx.Module):
+    settings: eqx.AbstractVar[Any]
+
+
+def steer(maps: Any, settings: Settings) -> Any:
+    """`maps` with `settings`, whose unit of time is the bin."""
+    if isinstance(maps, Substeps):
+        finer = settings._replace(oscillators=settings.oscillators / math.sqrt(maps.lattice.steps))
+        fill = jax.vmap(steer, (0, None)) if maps.varies else steer
+        return dataclasses.replace(maps, step=fill(maps.step, finer))
+    return jax.tree.map(
+        lambda node: dataclasses.replace(node, settings=settings) if is_steered(node) else node,
+        maps,
+        is_leaf=is_steered,
+    )
+
+
+def is_steered(node: Any) -> bool:
+    return isinstance(node, AbstractSteered)
+
+
+def lane_by_lane(function: Callable[..., Any], settings: Settings, state: Rows, *more: Any) -> Any:
+    """`function(settings, state, *more)` for each lane's settings, given a batch of that lane."""
+
+    def one(settings: Settings, lane: Any) -> Any:
+        result = function(settings, *jax.tree.map(lambda leaf: leaf[..., None], lane))
+        return jax.tree.map(lambda leaf: leaf[..., 0], result)
+
+    return jax.vmap(one, -1, -1)(settings.covering(state), (rows.stack(state), *more))
+
+
+class RebuiltMap(AbstractBinMap, AbstractSteered):
+    """Any solver's map, built anew for each lane."""
+
+    generator: Generator
+    solver: AbstractBinSolver = eqx.field(static=True)
+    structure: Structure = eqx.field(static=True)
+    settings: Any = None
+
+    def _build(self, settings: Settings) -> AbstractBinMap:
+        generator = settings.applied_to(self.generator)
+        return self.solver.build(Bin(lambda _: generator, False), self.structure)
+
+    def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        after, log = lane_by_lane(
+            lambda own, *lane: self._build(own).absorb(*lane), self.settings, state, outcome
+        )
+        return rows.unstack(after, state), log
+
+    def draw(self, state: Rows, noise: Noise) -> Outcome:
+        return lane_by_lane(
+            lambda own, *lane: self._build(own).draw(*lane), self.settings, state, noise
+        )
+
+    @property
+    def footprint(self) -> int:
+        return 64 * self.structure.dimension**2
+
+
+class RebuiltCountsStage(AbstractStage, AbstractSteered):
+    """Counts of a system of any size, with each lane's own operators acting on its state."""
+
+    generator: Generator
+    taylor: Taylor
+    max_counts: int = eqx.field(static=True)
+    settings: Any = None
+
+    def _build(self, settings: Settings) -> DirectCountsStage:
+        # The phases change nothing here, and leaving them out keeps their terms shared.
+        generator = settings.applied_to(self.generator)
+        generator = dataclasses.replace(generator, currents=self.generator.currents)
+        quiet = generator.flow(currents=False, clicks=False)
+        return DirectCountsStage(quiet, generator.clicks, self.taylor, self.max_counts)
+
+    def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        after, log = lane_by_lane(
+            lambda own, *lane: self._build(own).apply(*lane), self.settings, state, outcome
+        )
+        return rows.unstack(after, state), log
+
+    def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
+        return lane_by_lane(
+            lambda own, *lane: self._build(own).draw(*lane), self.settings, state, noise, outcome
+        )
+
+    @property
+    def footprint(self) -> int:
+        return 4 * count_powers(len(self.generator.counters), self.max_counts).size
+
+
+class DisplacedCountsStage(AbstractStage, AbstractSteered):
+    """Counts of a small system, whose superoperators are polynomials in the oscillators.
+
+    A counter's `L + α` is written as `T + c` with a traceless T, so that a coherent signal is
+    nulled exactly. A click is then `clicks + Re c·cross[0] + Im c·cross[1] + η|c|²`, and its last
+    three terms are taken from `quiet`. Multiples of the identity there are summed in closed form.
+    """
+
+    quiet: Array
+    decay: Array
+    clicks: Array
+    cross: Array
+    centres: Array
+    efficiencies: Array
+    taylor: Taylor
+    max_counts: int = eqx.field(static=True)
+    settings: Any = None
+
+    @classmethod
+    def of(cls, generator: Generator, taylor: Taylor, max_counts: int) -> "DisplacedCountsStage":
+        centres = jnp.trace(generator.displaced, axis1=1, axis2=2) / generator.dimension
+        phases = jnp.zeros(len(generator.currents), generator.dtype)
+        centred = Settings(-centres, phases).applied_to(generator)
+        scaled = weighted(generator.counter_efficiencies, centred.displaced)
+        cross = jax.vmap(jax.vmap(lambda x: back_action(x).matrix))(
+            jnp.stack([scaled, -1j * scaled], 1)
+        )
+        quiet = centred.flow(currents=False, clicks=False).matrix
+        decay = -jnp.diagonal(quiet).mean()
+        quiet += decay * jnp.eye(len(quiet), dtype=quiet.dtype)
+        clicks = jnp.stack([click.matrix for click in centred.clicks])
+        efficiencies = generator.counter_efficiencies
+        return cls(quiet, decay, clicks, cross, centres, efficiencies, taylor, max_counts)
+
+    def _evolve(self, state: Rows) -> tuple[Array, Array]:
+        """The `(counts, d², lanes)` states, and the `(counts, lanes)` logs of their scales.
+
+        State n is held times `n!/rateⁿ`, as in `DirectCountsStage`.
+        """
+        vectors, powers = rows.stack(state), count_powers(len(self.clicks), self.max_counts)
+        amplitudes = self.centres[:, None] + self.settings.covering(state).oscillators
+        real, imaginary = amplitudes.real[:, None, None], amplitudes.imag[:, None, None]
+        cross = real * self.cross[:, 0, ..., None] + imaginary * self.cross[:, 1, ..., None]
+        steady = self.efficiencies[:, None, None, None] * (real**2 + imaginary**2)
+        identity = jnp.eye(len(vectors), dtype=vectors.dtype)[None, ..., None]
+        quiet, clicks = self.quiet[..., None] - cross.sum(0), self.clicks[..., None] + cross
+        clicks += steady * identity
+        rates = norm(jnp.moveaxis(clicks, -1, 1))
+        rates = jnp.where(rates > 0, rates, 1)
+        clicks /= rates[:, None, None]
+        exponents = powers.exponents.astype(vectors.dtype)
+
+        def change(states: Array) -> Array:
+            result = _times(quiet, states)
+            for k, click in enumerate(clicks):
+                earlier = raised(powers, k, states, lambda same: same)
+                result += exponents[:, k, None, None] * _times(click, earlier)
+            return result
+
+        start = jnp.zeros((powers.size, *vectors.shape), vectors.dtype).at[0].set(vectors)
+        log_factorials = scipy.special.gammaln(exponents + 1).sum(1, keepdims=True)
+        logs = exponents @ jnp.log(rates) - log_factorials - self.decay - steady.sum(0)[0]
+        return self.taylor.evolve(change, start), logs
+
+    def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        states, logs = self._evolve(state)
+        index = rank(outcome.counts, self.max_counts)[None]
+        chosen = jnp.take_along_axis(states, index[None], 0, mode="clip")[0]
+        return rows.unstack(chosen, state), jnp.take_along_axis(logs, index, 0, mode="clip")[0]
+
+    def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
+        states, logs = self._evolve(state)
+        tails = tail_sums(populations(states.swapaxes(0, 1)).sum(0) * jnp.exp(logs))
+        counts = draw_counts(tails, noise.uniforms[0], len(outcome.counts), self.max_counts)
+        return outcome._replace(counts=counts)
+
+    @property
+    def footprint(self) -> int:
+        counters, size = self.clicks.shape[-3:-1]
+        return 3 * count_powers(counters, self.max_counts).size + (counters + 1) * size
+
+
+def _times(matrices: Array, states: Array) -> Array:
+    """Each lane's matrix on each of its states, elementwise so that XLA vectorises over lanes."""
+    columns = range(matrices.shape[1])
+    return rows.total(tuple(matrices[None, :, j] * states[:, None, j] for j in columns))
