@@ -33,7 +33,7 @@ def trials(
 def evidence(
     h0: AbstractModel, h1: AbstractModel, record: Record, axes: Sequence[Axes], channel: int = 0
 ) -> None:
-    """On two axes: one `channel` of a record with each filter's prediction, and the running ln Λ."""
+    """On two axes: a record's `channel` with each filter's prediction, and the running ln Λ."""
     if record.batch_shape:
         raise ValueError("Give one record, such as `record[0]`, not a batch.")
     every = -(-record.bins // _POINTS)

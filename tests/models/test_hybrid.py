@@ -125,7 +125,7 @@ def test_terms_in_a_plain_diffeqsolve():
     assert np.log(weights.sum()) == approx(expected, abs=3e-4)
 
 
-def pushed_mirror(levels, points):
+def pushed_mirror(levels, points, truncated=None):
     """`scenarios.force_detection` in the Fock basis: Eqs. 36 to 39."""
     a = destroy(levels)
     q = (a + a.T) / 2**0.5
@@ -143,7 +143,7 @@ def pushed_mirror(levels, points):
             R=0.25,
             hamiltonian=a.T @ a - x * q,
             initial=fock(levels, 0),
-            truncated=None if levels > 6 else False,
+            truncated=truncated,
         ),
     )
 
@@ -166,7 +166,10 @@ def pushed_particle(points):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "models",
-    [lambda: map(pushed_mirror, (6, 18), (12, 14)), lambda: map(pushed_particle, (26, 48))],
+    [
+        lambda: map(pushed_mirror, (6, 18), (12, 14), (False, None)),
+        lambda: map(pushed_particle, (26, 48)),
+    ],
     ids=["hybrid", "zakai"],
 )
 def test_force_detection_converges_to_kalman_bucy(models):
@@ -179,8 +182,13 @@ def test_force_detection_converges_to_kalman_bucy(models):
         return abs(qht.log_likelihood_ratio(mirror, model, record) - exact)
 
     coarse, fine = map(error, models(), (record.rebin(4), record))
-    print(coarse, fine)
     assert fine < coarse / 4 and fine < 1e-3
+
+
+@pytest.mark.slow
+def test_too_few_levels_are_refused():
+    with pytest.raises(ValueError, match="top of a truncated oscillator"):
+        qht.log_likelihood(pushed_mirror(6, 12), qht.Record(dt=0.1, increments=np.zeros(10)))
 
 
 @pytest.mark.parametrize(

@@ -93,9 +93,8 @@ def test_quadratures_cannot_tell():
                 *qht.scenarios.quadrature_equivalence(noise=NOISE, **size), record
             )
         )
-        for size in ({"levels": 72, "points": 48}, {})
+        for size in ({"levels": 60, "points": 48}, {})
     )
-    print(coarse, fine)
     assert fine < 1e-3 and fine < coarse / 4
     with pytest.raises(ValueError, match="top of a truncated oscillator"):
         qht.log_likelihood(qht.scenarios.quadrature_equivalence(noise=NOISE, levels=20)[1], record)

@@ -39,7 +39,7 @@ class AbstractClassicalModel(AbstractModel):
 
     def initial_memory(self) -> Memory:
         state = self.initial_state().ravel()
-        return Memory(state, jnp.zeros_like(state))
+        return Memory(state, jnp.zeros_like(state), jnp.zeros((), state.dtype))
 
     def plan(
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool

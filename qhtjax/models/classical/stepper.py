@@ -33,11 +33,13 @@ class State(NamedTuple):
     pending: Array | None  # or at that edge where this is 0.0
     depths: Rows | None  # see `hold_up`
     peaks: dict[Status, Array]
+    leaked: Array | None  # out of a hybrid's truncated oscillator
 
 
 class Memory(NamedTuple):
     vector: Array
     depths: Array
+    leaked: Array
 
 
 class AbstractHiddenStepper(AbstractStepper):
@@ -71,6 +73,11 @@ class AbstractHiddenStepper(AbstractStepper):
         """For each mass: that of its class, and whether nothing outside feeds that class."""
 
     @property
+    def leaks(self) -> Array | None:
+        """The row whose product with a vector leaves a truncated oscillator in one bin."""
+        return None
+
+    @property
     def dtype(self) -> np.dtype:
         return self.initial.dtype
 
@@ -100,10 +107,13 @@ class AbstractHiddenStepper(AbstractStepper):
         elif self.classes is not None:
             depths = rows.each(jnp.zeros_like, self.space.masses(vector))
         peaks = self.guard.measure(self.node_masses(vector))
+        zero, leaked = jnp.zeros(lanes, self.dtype), None
+        if self.leaks is not None:
+            leaked = zero if memory is None else memory.leaked.astype(self.dtype)
         if (midpoint := self.midpoint) is None:
-            return State(vector, None, None, depths, peaks)
+            return State(vector, None, None, depths, peaks, leaked)
         ahead = midpoint.move(midpoint.transport.enter, vector)
-        return State(ahead, vector, jnp.zeros(lanes, self.dtype), depths, peaks)
+        return State(ahead, vector, zero, depths, peaks, leaked)
 
     def at_edge(self, state: State) -> Rows:
         """The vector of a settled state, at its edge."""
@@ -115,7 +125,8 @@ class AbstractHiddenStepper(AbstractStepper):
     def suspend(self, state: State, edge: Array) -> Memory:
         vector = rows.stack(self.at_edge(state))
         depths = jnp.zeros_like(self.space.masses(vector)) if state.depths is None else state.depths
-        return Memory(vector.T, rows.stack(depths).T)
+        leaked = jnp.zeros_like(vector[0]) if state.leaked is None else state.leaked
+        return Memory(vector.T, rows.stack(depths).T, leaked)
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
         step, vector = self.bin_map(shared), state.vector
@@ -195,11 +206,11 @@ class HiddenForm(AbstractLinearForm):
         return rows.stack(self.stepper.at_edge(state)), depths
 
     def unpack(self, vectors: Rows) -> State:
-        return State(vectors, None, None, None, {})
+        return State(vectors, None, None, None, {}, None)
 
     @property
     def reviewed(self) -> bool:
-        return not self.stepper.guard.idle
+        return not self.stepper.guard.idle or self.space.levels > 1
 
 
 class Readout(eqx.Module):

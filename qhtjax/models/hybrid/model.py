@@ -120,7 +120,7 @@ class HybridModel(AbstractModel):
 
     def initial_memory(self) -> Memory:
         vector = self.to_coordinates()
-        return Memory(vector, jnp.zeros_like(self._space.masses(vector)))
+        return Memory(vector, jnp.zeros_like(self._space.masses(vector)), 0 * vector[0])
 
     def marginals(self, states: Array) -> tuple[Array, Array]:
         """The probabilities of x, and the density matrix of the system, for each of `states`."""

@@ -64,7 +64,7 @@ def plan(
 
     def one(system: QuantumModel) -> QuantumStepper:
         arguments = system._equation, system.initial, clock, solver, dtype, max_counts, draws
-        return quantum.plan(*arguments, traced_basis=False)
+        return quantum.plan(*arguments, traced_basis=False, truncated=system.truncated)
 
     steppers = systems.transform(one)
     first = steppers.example

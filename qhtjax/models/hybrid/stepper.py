@@ -18,6 +18,7 @@ from qhtjax.models.interface import NoiseShape
 from qhtjax.models.linear_form import Space
 from qhtjax.models.modulated import as_array
 from qhtjax.models.quantum import stepper as quantum
+from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import is_hermitian
 from qhtjax.models.quantum.structure import rotate
 from qhtjax.solvers import rows
@@ -122,6 +123,20 @@ class HybridStepper(AbstractHiddenStepper):
         by_step = jax.vmap(lambda x: self._midpoint(dataclasses.replace(steps, varying=x)), 1)
         return Substeps(by_step(steps.varying), inner.lattice, True)
 
+    @property
+    def leaks(self) -> Array | None:
+        if self.systems.example.leaks is None:
+            return None
+        return self.systems.map(lambda system: system.leaks.entries).ravel()
+
+    def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
+        state, log = super().absorb(shared, state, outcome)
+        if state.leaked is None or (leaks := self.leaks) is None:
+            return state, log
+        weight = self.space.trace(state.vector)
+        leaked = jax.lax.stop_gradient(leaks @ state.vector / jnp.where(weight == 0, 1, weight))
+        return state._replace(leaked=state.leaked + leaked), log
+
     def node_masses(self, vector: Rows) -> Rows:
         return AtEachNode(self.systems, self.space.levels).masses(vector)
 
@@ -192,4 +207,5 @@ class HybridStepper(AbstractHiddenStepper):
         vector = self._by_node(state).sum(0)
         last = quantum.State(vector, vector if self.systems.example.watch else None, None)
         systems = self.systems.map(lambda system: system.review(last, False))
-        return worst(verdict(state.peaks), systems.max())
+        leaked = [] if state.leaked is None else [truncation.status(state.leaked)]
+        return worst(verdict(state.peaks), systems.max(), *leaked)
