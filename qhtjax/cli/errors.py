@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
             f"--{name}", type=float, default=default, required=required, help=meaning + shown
         )
     add = parser.add_argument
-    add("--trajectories", type=float, default=1e5, help="for each hypothesis (default: 1e5)")
+    count = (scenario or Scenario).trajectories
+    add("--trajectories", type=float, default=count, help=f"for each hypothesis (default: {count})")
     add(
         "--log-threshold", type=float, default=0.0, help="decide for h1 from this ln Λ (default: 0)"
     )

@@ -20,12 +20,13 @@ from qhtjax.models.interface import AbstractModel, check_testable
 
 @dataclasses.dataclass(frozen=True)
 class Scenario:
-    """A function that returns `(h0, h1)`, and the times that suit its default parameters."""
+    """A function that returns `(h0, h1)`, and the settings that suit its default parameters."""
 
     build: Callable[..., Any]
     dt: float | None = None
     duration: float | None = None
     path: Path | None = None
+    trajectories: int = 100_000
 
     @property
     def _parameters(self) -> list[inspect.Parameter]:
@@ -78,11 +79,13 @@ _BUILT_IN = {
     "rabi-frequency": Scenario(scenarios.rabi_frequency, dt=0.05, duration=20.0),
     "blinking-emitter": Scenario(scenarios.blinking_emitter, dt=1e-6, duration=4e-5),
     "force-detection": Scenario(scenarios.force_detection, dt=0.1, duration=10.0),
-    "magnetometer": Scenario(scenarios.magnetometer, dt=0.05, duration=10.0),
+    "magnetometer": Scenario(scenarios.magnetometer, dt=0.02, duration=20.0, trajectories=4000),
     "energy-quantization": Scenario(scenarios.energy_quantization, dt=0.05, duration=5.0),
-    "quadrature-equivalence": Scenario(scenarios.quadrature_equivalence, dt=0.05, duration=2.0),
+    "quadrature-equivalence": Scenario(
+        scenarios.quadrature_equivalence, dt=0.05, duration=2.0, trajectories=50
+    ),
     "qubit-readout": Scenario(scenarios.qubit_readout, dt=0.005, duration=1.0),
-    "ion-readout": Scenario(scenarios.ion_readout, dt=1e-5, duration=1e-3),
+    "ion-readout": Scenario(scenarios.ion_readout, dt=1e-5, duration=1e-3, trajectories=4_000_000),
 }
 
 HELP = (

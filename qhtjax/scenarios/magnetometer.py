@@ -16,11 +16,11 @@ _REACH = 8  # standard deviations of the field
 
 def magnetometer(
     *,
-    field: float = 1.0,
+    field: float = 4.0,
     field_decay: float = 0.5,
-    strength: float = 0.5,
+    strength: float = 1.0,
     efficiency: float = 1.0,
-    pumping: float = 1.0,
+    pumping: float = 4.0,
     points: int = 48,
 ) -> tuple[QuantumModel, HybridModel]:
     """A spin ½, pumped along z and probed along x, without (h0) and with (h1) a field along y.
