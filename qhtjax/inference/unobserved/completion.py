@@ -37,29 +37,28 @@ def as_detectors(unobserved: Any) -> tuple[Any, ...]:
     return detectors
 
 
-def completed(
-    model: QuantumModel, unobserved: Sequence[Any], truncated: Any = False
-) -> QuantumModel:
+def completed(model: QuantumModel, unobserved: Sequence[Any]) -> QuantumModel:
     """`model` with `unobserved` in place of its losses. Their channels come last.
 
-    By default its truncation is not watched, since one true state may stray where few do.
+    Its truncation is not watched, since one true state may stray where few do.
     """
     observed = [_observed_part(detector, model.channels) for detector in model.detectors]
     return QuantumModel(
         hamiltonian=model.hamiltonian,
         initial=model.initial,
         detectors=[*observed, *unobserved],
-        truncated=truncated,
+        truncated=False,
     )
 
 
-def lost_operators(model: QuantumModel) -> list[Any]:
-    """The `dissipators`, then `√(1 - η) L` for each detector that may miss something."""
-    return [*model.dissipators] + [
-        _scaled(each.operator, combine(_root_of_rest, (each.efficiency, 0)))
+def lost_parts(model: QuantumModel) -> list[tuple[Any, AbstractDetector | None]]:
+    """The `dissipators`, then `√(1 - η) L` of each detector that may miss some, with that one."""
+    missed = [
+        (_scaled(each.operator, combine(_root_of_rest, (each.efficiency, 0))), each)
         for each in plain_detectors(model.detectors)
         if not _is_perfect(each)
     ]
+    return [*((operator, None) for operator in model.dissipators), *missed]
 
 
 def _is_perfect(detector: AbstractDetector) -> bool:

@@ -53,6 +53,10 @@ class AbstractGuide(eqx.Module):
         """What is left to do to the tallies of all saved edges, along a first axis."""
         return tallies
 
+    def review(self, state: Any, weights: Array) -> Array:
+        """The `Status` that the stepper gives the final particles."""
+        return jnp.where(weights > 0, self.stepper.review(state, False), 0).max()
+
 
 class History(NamedTuple):
     """A population at the saved edges.
@@ -145,9 +149,9 @@ def run_population(
     )
     blocks = np.int32(math.ceil(schedule.bins / block))
     cloud, history = jax.lax.fori_loop(np.int32(0), blocks, run_block, (cloud, history))
-    alive = cloud.logs > -jnp.inf
+    cloud, weights, _ = weigh(cloud, jnp.int32(schedule.bins))
     history = history._replace(tallies=guide.finish(history.tallies))
-    return history, jnp.where(alive, stepper.review(cloud.state, False), 0).max()
+    return history, guide.review(cloud.state, weights)
 
 
 def _systematic(weights: Array, key: Array) -> Array:
