@@ -136,16 +136,18 @@ class Banded(AbstractOperator):
 
     @classmethod
     def merging(cls, offsets: Any, bands: Any) -> "Banded":
-        """The sum of bands whose `offsets` may repeat."""
+        """The sum of bands whose `offsets` may repeat. Concrete ones that cancel are dropped."""
         distinct = [k for k in np.unique(offsets).tolist() if abs(k) < bands.shape[1]] or [0]
-        xp, groups = array_module(bands), [np.flatnonzero(np.equal(offsets, k)) for k in distinct]
+        xp, belongs = array_module(bands), np.equal(np.array(distinct)[:, None], offsets)
+        if xp is np:
+            sums = np.stack([np.asarray(bands)[each].sum(0) for each in belongs])
+            if not (kept := sums.any(1)).any():
+                return cls.from_diagonal(sums[0])
+            return cls(tuple(np.array(distinct)[kept].tolist()), sums[kept])
         if len(offsets) > _UNROLLED:
-            select = np.equal(np.array(distinct)[:, None], offsets).astype(bands.dtype)
-            return cls(tuple(distinct), select @ bands)
-        sums = [
-            sum((bands[i] for i in group.tolist()), xp.zeros_like(bands[0])) for group in groups
-        ]
-        return cls(tuple(distinct), xp.stack(sums))
+            return cls(tuple(distinct), belongs.astype(bands.dtype) @ bands)
+        groups, zero = [np.flatnonzero(each).tolist() for each in belongs], xp.zeros_like(bands[0])
+        return cls(tuple(distinct), xp.stack([sum((bands[i] for i in x), zero) for x in groups]))
 
     @property
     def dimension(self) -> int:

@@ -18,11 +18,12 @@ from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, ch
 from qhtjax.models.quantum.large import planning as large
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.structure import commute, has_unfed_level, matrices
-from qhtjax.models.quantum.large.timeline import SparseTimeline, is_known
+from qhtjax.models.quantum.large.timeline import is_known
 from qhtjax.models.quantum.planning import TABULATED, Request
 from qhtjax.models.quantum.stepper import KetMemory, Memory
 from qhtjax.models.quantum.truncation import Truncated
 from qhtjax.solvers.formats import structured
+from qhtjax.solvers.large.survey import Profile
 from qhtjax.solvers.sparse import Dense
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status
@@ -154,7 +155,7 @@ def _plan_sparse(request: Request) -> LargeStepper | None:
         if stepper.status or stepper.recipe.polynomial.cost > _MOST_TERMS:  # type: ignore[union-attr]
             return None
         uniform = np.full(dimension, 1 / dimension, request.dtype)
-        settings = stepper.recipe, stepper.solver.tolerance, uniform
-        if np.asarray(run_once(SparseTimeline.judge, stepper.timeline, *settings)):
+        settings = uniform, stepper.recipe, stepper.solver.tolerance
+        if np.asarray(run_once(Profile.status, stepper.profile, *settings)):
             return None
     return stepper

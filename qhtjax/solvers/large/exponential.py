@@ -7,7 +7,7 @@ cancel, so that a stiff decay takes about c + 6√c of them, where plain Taylor 
 import dataclasses
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import equinox as eqx
 import jax
@@ -16,8 +16,12 @@ import numpy as np
 import scipy.special
 from jax import Array
 
+from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.generator import Flow
+from qhtjax.solvers.large.stencil import Planes, Stencil, Taps, taps_of, to_planes
 from qhtjax.tracing import array_module, once
+
+T = TypeVar("T")
 
 _REACH = 3.0  # the most that the norm may exceed the damping in one step, as terms then cancel
 _MOST_DAMPING = 20.0  # in one step
@@ -108,31 +112,65 @@ class Exponential(eqx.Module):
             )
         return cls(shifted, damping, order, polynomial)
 
-    def evolve(self, change: Callable[[Array], Array], states: Array, more: int = 0) -> Array:
-        """Exponentiate `change`, which applies `flow` and may need `more` terms than that alone."""
-        powers = np.arange(self.polynomial.order + more, 0, -1, dtype=np.int32)
-
+    def _in_steps(self, series: Callable[[Array], Array], states: Array) -> Array:
         def step(start: Array, _: None) -> tuple[Array, None]:
-            def horner(rest: Array, power: Array) -> Array:
-                return start + change(rest) * (1 / power.astype(start.real.dtype)).astype(
-                    start.dtype
-                )
-
-            def term(rest: Array, power: Array) -> tuple[Array, None]:
-                if self.order is None:
-                    return horner(rest, power), None
-                needed = power <= self.order + more
-                return jax.lax.cond(needed, horner, lambda same, _: same, rest, power), None
-
-            result = jax.lax.scan(term, start, powers)[0]
-            if self.damping is not None:
-                result *= jnp.exp(-self.damping).astype(result.dtype)
-            return result, None
+            result = series(start)
+            if self.damping is None:
+                return result, None
+            return forms.scale(result, jnp.exp(-self.damping)[None]), None
 
         if self.polynomial.steps == 1:
             return step(states, None)[0]
         return jax.lax.scan(jax.checkpoint(step), states, length=self.polynomial.steps)[0]
 
+    def _horner(self, advance: Callable[[T, Array], T], carry: T, terms: int, more: int) -> T:
+        """Call `advance` with so many `terms` at a time of the powers, from the highest to 1."""
+
+        def step(carry: T, powers: Array) -> tuple[T, None]:
+            if self.order is None:
+                return advance(carry, powers), None
+            needed = powers[-1] <= self.order + more
+            return jax.lax.cond(needed, advance, lambda same, _: same, carry, powers), None
+
+        powers = np.arange(self.polynomial.order + more, 0, -1, dtype=np.int32)
+        return jax.lax.scan(step, carry, powers.reshape(-1, terms))[0]
+
+    def evolve(
+        self, change: Callable[[Array], Array], taps: Taps | None, states: Array, more: int = 0
+    ) -> Array:
+        """Exponentiate `change`, which applies `flow` and may need `more` terms than that alone.
+
+        `taps` are the same map as `change`, if it has them.
+        """
+        dtype = states.real.dtype
+
+        def plain(start: Array) -> Array:
+            def advance(rest: Array, powers: Array) -> Array:
+                return start + forms.scale(change(rest), 1 / powers.astype(dtype))
+
+            return self._horner(advance, start, 1, more)
+
+        if taps is None:
+            return self._in_steps(plain, states)
+        stencil = Stencil({shift: to_planes(x) for shift, x in taps.items()}, states.shape)
+
+        def fused(start: Array) -> Array:
+            real, imaginary = to_planes(start)
+
+            def advance(buffers: tuple[Planes, Planes], powers: Array) -> tuple[Planes, Planes]:
+                for inverse in 1 / powers.astype(dtype):
+                    x, y = stencil(buffers[0])
+                    rest = real + inverse * x, imaginary + inverse * y
+                    buffers = stencil.overwrite(buffers[1], rest), buffers[0]
+                return buffers
+
+            both = (stencil.surround((real, imaginary)),) * 2
+            return jax.lax.complex(*stencil.inside(self._horner(advance, both, 2, more)[0]))
+
+        return self._in_steps(fused, states)
+
     def multiply(self, states: Array) -> Array:
         """The exponential of the drift, along the first axis."""
-        return self.evolve(self.flow.drift.apply, states)
+        columns = states.reshape(len(states), -1)
+        taps = taps_of(self.flow, 1)
+        return self.evolve(self.flow.drift.apply, taps, columns).reshape(states.shape)

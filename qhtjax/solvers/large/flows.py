@@ -1,5 +1,6 @@
 """The stages of evolution between measurements of currents: unobserved, or with counted clicks."""
 
+import abc
 from typing import Any
 
 import equinox as eqx
@@ -14,50 +15,78 @@ from qhtjax.solvers.counts import count_powers, draw_counts, tail_sums
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial
 from qhtjax.solvers.large.generator import Flow
+from qhtjax.solvers.large.stencil import Taps, taps_of
 from qhtjax.solvers.series import raised, rank
 from qhtjax.solvers.sparse import Dense, along, is_diagonal
-from qhtjax.solvers.stages import AbstractStage
 
 
-class Conjugation(AbstractStage):
+class AbstractLink(eqx.Module):
+    """A completely positive map, which may depend on some channels of the outcome."""
+
+    @abc.abstractmethod
+    def run(
+        self, state: Array, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Array, Any, Outcome]:
+        """The new state, of weight near 1, and the log-likelihood of its channels (or `None`).
+
+        Given `noise`, it first draws those channels of `outcome`.
+        """
+
+
+Links = tuple[AbstractLink, ...]
+
+
+class AbstractFixedLink(AbstractLink):
+    """One that depends on no channel."""
+
+    @abc.abstractmethod
+    def apply(self, state: Array) -> Array: ...
+
+    def run(
+        self, state: Array, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Array, Any, Outcome]:
+        return self.apply(state), None, outcome
+
+
+class Conjugation(AbstractFixedLink):
     """`ρ ↦ MρM†` for a dense M, which is `matrix` plus `diag(keep)`. See `NearIdentity`."""
 
     matrix: Dense
     keep: Array | None = None
 
-    def apply(self, state: Array, outcome: Outcome) -> tuple[Array, None]:
+    def apply(self, state: Array) -> Array:
         def multiply(columns: Array) -> Array:
             product = self.matrix.apply(columns)
             return product if self.keep is None else product + along(self.keep, columns) * columns
 
-        return forms.conjugate(multiply, state), None
+        return forms.conjugate(multiply, state)
 
 
-class Elementwise(AbstractStage):
+class Elementwise(AbstractFixedLink):
     """The exponential of a flow whose operators are all diagonal."""
 
     factors: Array
 
-    def apply(self, state: Array, outcome: Outcome) -> tuple[Array, None]:
-        return self.factors * state, None
+    def apply(self, state: Array) -> Array:
+        return self.factors * state
 
 
-class Evolution(AbstractStage):
+class Evolution(AbstractFixedLink):
     """The exponential of any flow. One without jumps is a conjugation, and so exactly positive."""
 
     exponential: Exponential
 
-    def apply(self, state: Array, outcome: Outcome) -> tuple[Array, None]:
-        if self.exponential.flow.jumps:
-            return self.exponential.evolve(self.exponential.flow, state), None
-        return forms.conjugate(self.exponential.multiply, state), None
+    def apply(self, state: Array) -> Array:
+        if (flow := self.exponential.flow).jumps:
+            return self.exponential.evolve(flow, taps_of(flow, 2), state)
+        return forms.conjugate(self.exponential.multiply, state)
 
 
 def is_elementwise(flow: Flow) -> bool:
     return all(map(is_diagonal, (flow.drift, *flow.jumps)))
 
 
-def evolution(flow: Flow, polynomial: Polynomial, kets: bool, tabulate: bool) -> AbstractStage:
+def evolution(flow: Flow, polynomial: Polynomial, kets: bool, tabulate: bool) -> AbstractFixedLink:
     """The stage for `exp(flow)`. With `tabulate`, a conjugation is multiplied out once."""
     if is_elementwise(flow):
         ones = jnp.ones((*flow.drift.shape[kets:], 1), flow.drift.dtype)
@@ -68,7 +97,7 @@ def evolution(flow: Flow, polynomial: Polynomial, kets: bool, tabulate: bool) ->
     return Evolution(Exponential.of(flow, polynomial, 1 + bool(flow.jumps)))
 
 
-class Counting(AbstractStage):
+class Counting(AbstractLink):
     """Evolves one state for each pattern of counts of the given `counters`.
 
     State n is the coefficient of zⁿ in `exp(quiet + Σ z·click)`, which is exact for a density
@@ -89,45 +118,49 @@ class Counting(AbstractStage):
         norms = jnp.stack([click.norm * (2 - kets) for click in self.clicks])
         norms = jnp.where(norms > 0, norms, 1)
 
+        factors = (exponents / (norms[None] * self.quiet.polynomial.steps)).T.astype(state.dtype)
+
         def change(states: Array) -> Array:
             result = jax.vmap(self.quiet.flow)(states)
             for k, click in enumerate(self.clicks):
-                factors = exponents[:, k] / (norms[k] * self.quiet.polynomial.steps)
-                clicked = raised(powers, k, states, click)
-                result += along(factors.astype(states.dtype), states) * clicked
+                result += along(factors[k], states) * raised(powers, k, states, click)
             return result
 
         start = jnp.zeros((powers.size, *state.shape), state.dtype).at[0].set(state)
         log_factorials = scipy.special.gammaln(exponents + 1).sum(1)
         log_scales = (1 + kets) * exponents @ jnp.log(norms) - log_factorials
-        return self.quiet.evolve(change, start, 2 * self.max_counts), log_scales
+        taps = self._taps(factors[0], 2 - kets)
+        return self.quiet.evolve(change, taps, start, 2 * self.max_counts), log_scales
 
-    @staticmethod
-    def _chances(states: Array, log_scales: Array) -> Array:
-        return jax.vmap(forms.weight)(states) * jnp.exp(log_scales)[:, None]
+    def _taps(self, factors: Array, sides: int) -> Taps | None:
+        """For one counter, a click is one more shift: along the counts."""
+        quiet, click = taps_of(self.quiet.flow, sides), taps_of(self.clicks[0], sides)
+        if len(self.clicks) > 1 or quiet is None or click is None:
+            return None
+        taps = {(0, *shift): x[None] for shift, x in quiet.items()}
+        return taps | {(-1, *k): along(factors, x[None]) * x[None] for k, x in click.items()}
 
-    def apply(self, state: Array, outcome: Outcome) -> tuple[Array, Array]:
+    def run(
+        self, state: Array, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Array, Any, Outcome]:
         states, log_scales = self._evolve(state)
+        chances = jax.vmap(forms.weight)(states) * jnp.exp(log_scales)[:, None]
+        if noise is not None:
+            uniform, number = noise.uniforms[self.uniform], len(self.clicks)
+            drawn = draw_counts(tail_sums(chances), uniform, number, self.max_counts)
+            counts = dict(enumerate(outcome.counts)) | dict(zip(self.counters, drawn, strict=True))
+            outcome = outcome._replace(counts=tuple(counts.values()))
         index = rank([outcome.counts[k] for k in self.counters], self.max_counts)
         chosen = jnp.take_along_axis(states, along(index, states, state.ndim), 0, mode="clip")[0]
         log = log_scales[index]
         if forms.are_kets(state):
             largest = jnp.abs(jax.lax.stop_gradient(chosen)).max(0)  # whose square may underflow
-            largest = jnp.where(largest > 0, largest, 1)
-            chosen, total = (
+            largest, whole = (jnp.where(x > 0, x, 1) for x in (largest, chances.sum(0)))
+            chosen, log = (
                 forms.scale(chosen, 1 / largest),
-                self._chances(states, log_scales).sum(0),
+                log + 2 * jnp.log(largest) - jnp.log(whole),
             )
-            log += 2 * jnp.log(largest) - jnp.log(jnp.where(total > 0, total, 1))
         else:
             log -= forms.log_weight(state)
         chosen, log_weight = forms.normalise(chosen)
-        return chosen, log + log_weight
-
-    def draw(self, state: Array, noise: Noise, outcome: Outcome) -> Outcome:
-        tails = tail_sums(self._chances(*self._evolve(state)))
-        drawn = draw_counts(tails, noise.uniforms[self.uniform], len(self.clicks), self.max_counts)
-        counts: list[Any] = list(outcome.counts)
-        for counter, values in zip(self.counters, drawn, strict=True):
-            counts[counter] = values
-        return outcome._replace(counts=tuple(counts))
+        return chosen, log + log_weight, outcome

@@ -4,10 +4,11 @@ from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
-from qhtjax.solvers.sparse import AbstractOperator, along
+from qhtjax.solvers.sparse import AbstractOperator, Banded, along, total
+
+_FEW_BANDS = 5
 
 
 def are_kets(states: Array) -> bool:
@@ -39,8 +40,16 @@ def masses(states: Array) -> Array:
     """The `(d, lanes)` populations."""
     if are_kets(states):
         return states.real**2 + states.imag**2
-    levels = np.arange(len(states), dtype=np.int32)
-    return states[levels, levels].real
+    return _diagonal(states.real)
+
+
+def _diagonal(matrices: Array, below: int = 0) -> Array:
+    """The elements `[i + below, i]`, by a slice: a gather would make XLA copy the whole state."""
+    size, flat = len(matrices), matrices.reshape(-1, matrices.shape[-1])
+    first = below * size if below > 0 else -below
+    return jax.lax.slice_in_dim(
+        flat, first, first + (size - abs(below) - 1) * (size + 1) + 1, size + 1
+    )
 
 
 def weight(states: Array) -> Array:
@@ -51,8 +60,14 @@ def mean(operator: AbstractOperator, states: Array) -> Array:
     """`tr(operator·ρ)` for each lane."""
     if are_kets(states):
         return (states.conj() * operator.apply(states)).sum(0)
-    rows, columns, values = operator.entries
-    return (values[:, None] * states[columns, rows]).sum(0)
+    if not (isinstance(operator, Banded) and len(operator.offsets) <= _FEW_BANDS):
+        rows, columns, values = operator.entries
+        return (values[:, None] * states[columns, rows]).sum(0)
+    terms = []
+    for offset, band in zip(operator.offsets, operator.bands, strict=True):
+        met = jax.lax.complex(_diagonal(states.real, offset), _diagonal(states.imag, offset))
+        terms.append((band[max(0, -offset) :][: len(met), None] * met).sum(0))
+    return total(terms)
 
 
 def scale(states: Array, factors: Array) -> Array:
@@ -63,13 +78,13 @@ def scale(states: Array, factors: Array) -> Array:
 
 def normalise(states: Array) -> tuple[Array, Array]:
     """Bring the weight to 1, and return its log. A forbidden state stays zero, with -inf."""
-    total = weight(states)
-    safe = jnp.where(total == 0, 1, total)
+    whole = weight(states)
+    safe = jnp.where(whole == 0, 1, whole)
     factors = jax.lax.rsqrt(safe) if are_kets(states) else 1 / safe
-    return scale(states, factors), jnp.where(total == 0, -jnp.inf, jnp.log(jnp.abs(safe)))
+    return scale(states, factors), jnp.where(whole == 0, -jnp.inf, jnp.log(jnp.abs(safe)))
 
 
 def log_weight(states: Array) -> Array:
     """The log of the weight by which a probability is divided; 0 for a forbidden state."""
-    total = weight(states)
-    return jnp.log(jnp.where(total > 0, total, 1))
+    whole = weight(states)
+    return jnp.log(jnp.where(whole > 0, whole, 1))

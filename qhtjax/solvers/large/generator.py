@@ -10,15 +10,16 @@ from jax import Array
 
 from qhtjax.solvers.large.forms import are_kets
 from qhtjax.solvers.sparse import AbstractOperator, Banded, total
+from qhtjax.tracing import array_module
 
 
 def multiple_of_identity(value: Any, like: AbstractOperator) -> Banded:
-    return Banded.from_diagonal(jnp.full(like.dimension, value, like.dtype))
+    return Banded.from_diagonal(array_module(value).full(like.dimension, value, like.dtype))
 
 
 def times(operator: AbstractOperator, factor: Any) -> AbstractOperator:
     """`operator` times a real or complex number, in its own dtype."""
-    return operator * jnp.asarray(factor).astype(operator.dtype)
+    return operator * array_module(factor).asarray(factor).astype(operator.dtype)
 
 
 class Flow(eqx.Module):
@@ -69,7 +70,7 @@ class Currents(eqx.Module):
 
     @property
     def measured(self) -> AbstractOperator:
-        return times(self.operator, jnp.sqrt(self.efficiency))
+        return times(self.operator, array_module(self).sqrt(self.efficiency))
 
 
 class Clicks(eqx.Module):
@@ -84,7 +85,7 @@ class Clicks(eqx.Module):
 
     @property
     def measured(self) -> AbstractOperator:
-        return times(self.displaced, jnp.sqrt(self.efficiency))
+        return times(self.displaced, array_module(self).sqrt(self.efficiency))
 
     @property
     def rate(self) -> AbstractOperator:

@@ -18,18 +18,23 @@ from qhtjax.solvers.coordinates import NO_WEIGHT, dagger
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial
 from qhtjax.solvers.large.generator import Flow
+from qhtjax.solvers.large.stencil import along_axis, to_planes
 from qhtjax.solvers.near_identity import NearIdentity, exponential, inverse_root
-from qhtjax.solvers.sparse import AbstractOperator, Banded, Dense, along, shift, total
+from qhtjax.solvers.sparse import AbstractOperator, Banded, Dense, along, shift
 
 
 class AbstractKraus(eqx.Module):
+    def prepare(self, states: Array) -> Array:
+        """What the other methods take as `states`."""
+        return states
+
     @abc.abstractmethod
     def chances(self, states: Array) -> Array:
         """The `(terms, lanes)` weights that the Mₙ leave."""
 
     @abc.abstractmethod
-    def moments(self, states: Array) -> tuple[Array, Array]:
-        """⟨b⟩ and ⟨b²⟩, for the annihilation operator b of the light."""
+    def moment(self, states: Array, quanta: int) -> Array:
+        """⟨b⟩ or ⟨b²⟩, for the annihilation operator b of the light."""
 
     @abc.abstractmethod
     def combine(self, coefficients: Array, states: Array) -> Array:
@@ -45,10 +50,13 @@ def _lowered(stack: Array, quanta: int) -> Array:
 class ShiftKraus(AbstractKraus):
     """For an operator of one band, as a lowering operator is. Each Mₙ then has one band too.
 
-    `factors[n, j]` is the amplitude with which Mₙ moves level j to `j - n·offset`.
+    Attributes:
+        bands: Of each Mₙ, at n times the `offset`.
+        effects: The diagonal of each Mₙ†Mₙ.
     """
 
-    factors: Array
+    bands: Array
+    effects: Array
     lowerings: tuple[Banded, Banded]
     offset: int = eqx.field(static=True)
 
@@ -69,32 +77,34 @@ class ShiftKraus(AbstractKraus):
             jnp.where(units != 0, logs, NO_WEIGHT).max(0, keepdims=True)
         )
         factors = units * jnp.exp(jnp.minimum(logs - highest, 20)).astype(dtype)
-        factors = forms.normalise(factors)[0]
+        factors = forms.normalise(factors)[0]  # with which each Mₙ moves each level
+        bands = jnp.stack([shift(each, n * offset) for n, each in enumerate(factors)])
 
         def lowering(quanta: int) -> Banded:
             later = shift(_lowered(factors, quanta), quanta * offset, 1)
-            return Banded((quanta * offset,), (factors[:-quanta].conj() * later).sum(0)[None])
-
-        return cls(factors, (lowering(1), lowering(2)), offset)
-
-    def chances(self, states: Array) -> Array:
-        return forms.masses(self.factors) @ forms.masses(states)
-
-    def moments(self, states: Array) -> tuple[Array, Array]:
-        return forms.mean(self.lowerings[0], states), forms.mean(self.lowerings[1], states)
-
-    def combine(self, coefficients: Array, states: Array) -> Array:
-        def multiply(columns: Array) -> Array:
-            pairs = enumerate(zip(self.factors, coefficients, strict=True))
-            return total(
-                [
-                    forms.by_level(shift(factor, n * self.offset)[:, None] * each[None], columns)
-                    * shift(columns, n * self.offset)
-                    for n, (factor, each) in pairs
-                ]
+            return Banded.merging(
+                [quanta * offset], (factors[:-quanta].conj() * later).sum(0)[None]
             )
 
-        return forms.conjugate(multiply, states)
+        return cls(bands, forms.masses(factors), (lowering(1), lowering(2)), offset)
+
+    def chances(self, states: Array) -> Array:
+        return self.effects @ forms.masses(states)
+
+    def moment(self, states: Array, quanta: int) -> Array:
+        return forms.mean(self.lowerings[quanta - 1], states)
+
+    def combine(self, coefficients: Array, states: Array) -> Array:
+        a, b = to_planes(coefficients[:, None])
+        x, y = to_planes(self.bands[..., None])
+        real, imaginary = x * a - y * b, x * b + y * a
+        shifts = [n * self.offset for n in range(len(real))]
+        margins = [(max(0, -shifts[-1]), max(0, shifts[-1]))] * (states.ndim - 1) + [(0, 0)]
+        planes = jnp.pad(states.real, margins), jnp.pad(states.imag, margins)
+        if forms.are_kets(states):
+            return jax.lax.complex(*along_axis(shifts, (real, imaginary), planes, 0))
+        planes = along_axis(shifts, (real[:, :, None], imaginary[:, :, None]), planes, 0)
+        return jax.lax.complex(*along_axis(shifts, (real[:, None], -imaginary[:, None]), planes, 1))
 
 
 def _products(first: Array, factors: Array) -> list[Array]:
@@ -137,8 +147,8 @@ class DenseKraus(AbstractKraus):
             return jax.vmap(forms.weight)(self.matrices @ states)
         return jnp.einsum("nij,jil->nl", self.effects, states).real
 
-    def moments(self, states: Array) -> tuple[Array, Array]:
-        return forms.mean(self.lowerings[0], states), forms.mean(self.lowerings[1], states)
+    def moment(self, states: Array, quanta: int) -> Array:
+        return forms.mean(self.lowerings[quanta - 1], states)
 
     def combine(self, coefficients: Array, states: Array) -> Array:
         if forms.are_kets(states):
@@ -163,20 +173,18 @@ class AppliedKraus(AbstractKraus):
     def of(cls, operator: AbstractOperator, degree: int, polynomial: Polynomial) -> "AppliedKraus":
         return cls(operator, Exponential.of(half_decay(operator), polynomial, 1), degree)
 
-    def _outputs(self, kets: Array) -> Array:
-        outputs = jax.vmap(self.decay.multiply)(
-            _powers(self.operator, self.decay.multiply(kets), self.degree)
-        )
-        excess = forms.log_weight(outputs.reshape(-1, kets.shape[1])) - forms.log_weight(kets)
+    def prepare(self, states: Array) -> Array:
+        """The `(terms, d, lanes)` kets Mₙψ."""
+        powers = _powers(self.operator, self.decay.multiply(states), self.degree)
+        outputs = self.decay.multiply(powers.swapaxes(0, 1)).swapaxes(0, 1)
+        excess = forms.log_weight(outputs.reshape(-1, states.shape[1])) - forms.log_weight(states)
         return forms.scale(outputs, jnp.exp(-excess / 2))
 
     def chances(self, states: Array) -> Array:
-        return jax.vmap(forms.weight)(self._outputs(states))
+        return jax.vmap(forms.weight)(states)
 
-    def moments(self, states: Array) -> tuple[Array, Array]:
-        outputs = self._outputs(states)
-        first, second = ((outputs[:-n].conj() * _lowered(outputs, n)).sum((0, 1)) for n in (1, 2))
-        return first, second
+    def moment(self, states: Array, quanta: int) -> Array:
+        return (states[:-quanta].conj() * _lowered(states, quanta)).sum((0, 1))
 
     def combine(self, coefficients: Array, states: Array) -> Array:
-        return (coefficients[:, None] * self._outputs(states)).sum(0)
+        return (coefficients[:, None] * states).sum(0)

@@ -14,10 +14,10 @@ from qhtjax.solvers.choice import choose
 from qhtjax.solvers.coordinates import NO_WEIGHT, relative_weights
 from qhtjax.solvers.currents import is_resolved
 from qhtjax.solvers.large import forms
+from qhtjax.solvers.large.flows import AbstractLink
 from qhtjax.solvers.large.generator import Currents, multiple_of_identity
 from qhtjax.solvers.large.kraus import AbstractKraus
 from qhtjax.solvers.sparse import total
-from qhtjax.solvers.stages import AbstractStage
 
 _WIDEST_GAUSSIAN = 1.25  # the variance up to which a normal operator's outcome is drawn as one
 
@@ -62,7 +62,7 @@ def _with_currents(outcome: Outcome, channels: range, values: list[Array]) -> Ou
     return outcome._replace(currents=(*before, *values, *after))
 
 
-class DiagonalMeasurement(AbstractStage):
+class DiagonalMeasurement(AbstractLink):
     """Of a diagonal operator, which is exact at any strength."""
 
     eigenvalues: Array
@@ -70,16 +70,19 @@ class DiagonalMeasurement(AbstractStage):
     strong: Array
     channels: range = eqx.field(static=True)
 
-    def apply(self, state: Array, outcome: Outcome) -> tuple[Array, Array]:
+    def run(
+        self, state: Array, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Array, Any, Outcome]:
+        outcome = outcome if noise is None else self._draw(state, noise, outcome)
         values = (self.amplitudes[:, None] * self.eigenvalues[None])[..., None]
         excess = jnp.stack([outcome.currents[k] for k in self.channels])[:, None] - values.real
         sizes, shift = relative_weights((values.real * excess).sum(0), forms.masses(state))
         phases = (values.imag * excess).sum(0)
         factors = jax.lax.complex(sizes * jnp.cos(phases), sizes * jnp.sin(phases))
         after, log = forms.normalise(forms.conjugate_by_diagonal(factors, state))
-        return after, log + 2 * shift - forms.log_weight(state)
+        return after, log + 2 * shift - forms.log_weight(state), outcome
 
-    def draw(self, state: Array, noise: Noise, outcome: Outcome) -> Outcome:
+    def _draw(self, state: Array, noise: Noise, outcome: Outcome) -> Outcome:
         masses, values = forms.masses(state), self.eigenvalues
         normals = [noise.normals[k] for k in self.channels]
         moments = jnp.stack([values, values * values, values * values.conj()])
@@ -95,7 +98,7 @@ class DiagonalMeasurement(AbstractStage):
         )
 
 
-class SeriesMeasurement(AbstractStage):
+class SeriesMeasurement(AbstractLink):
     """Of any operator, through its `kraus` series.
 
     The outcome of a `normal` one may be a mixture, which this stage cannot draw: it gives NaN.
@@ -128,14 +131,19 @@ class SeriesMeasurement(AbstractStage):
         cap = -math.log(jnp.finfo(size.dtype).tiny) / 2 - 3
         return units * jnp.exp(jnp.minimum(logs - shift[None], cap)).astype(dtype), shift
 
-    def apply(self, state: Array, outcome: Outcome) -> tuple[Array, Array]:
-        coefficients, shift = self._coefficients(outcome, self.kraus.chances(state))
-        after, log = forms.normalise(self.kraus.combine(coefficients, state))
-        return after, log + 2 * shift - forms.log_weight(state)
+    def run(
+        self, state: Array, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Array, Any, Outcome]:
+        prepared = self.kraus.prepare(state)
+        chances = self.kraus.chances(prepared)
+        outcome = outcome if noise is None else self._draw(prepared, chances, noise, outcome)
+        coefficients, shift = self._coefficients(outcome, chances)
+        after, log = forms.normalise(self.kraus.combine(coefficients, prepared))
+        return after, log + 2 * shift - forms.log_weight(state), outcome
 
-    def draw(self, state: Array, noise: Noise, outcome: Outcome) -> Outcome:
-        chances = self.kraus.chances(state)
-        light = *self.kraus.moments(state), np.arange(len(chances), dtype=chances.dtype) @ chances
+    def _draw(self, prepared: Array, chances: Array, noise: Noise, outcome: Outcome) -> Outcome:
+        quanta = np.arange(len(chances), dtype=chances.dtype) @ chances
+        light = self.kraus.moment(prepared, 1), self.kraus.moment(prepared, 2), quanta
         values, widest = _gaussian(
             self.amplitudes, light, [noise.normals[k] for k in self.channels]
         )

@@ -13,13 +13,19 @@ from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial, Size
-from qhtjax.solvers.large.flows import Conjugation, Counting, evolution, is_elementwise
+from qhtjax.solvers.large.flows import (
+    AbstractFixedLink,
+    Conjugation,
+    Counting,
+    Links,
+    evolution,
+    is_elementwise,
+)
 from qhtjax.solvers.large.generator import Currents, Flow, SparseGenerator
 from qhtjax.solvers.large.kraus import AbstractKraus, AppliedKraus, DenseKraus, ShiftKraus
 from qhtjax.solvers.large.measurement import DiagonalMeasurement, SeriesMeasurement, is_strong
 from qhtjax.solvers.near_identity import LARGEST_NORM
 from qhtjax.solvers.sparse import Banded, Dense, is_diagonal
-from qhtjax.solvers.stages import Stages
 
 _MOST_PATTERNS = 64  # of counts that kets follow side by side; more counters take turns
 _DENSE_KRAUS = 64  # levels up to which kets use dense Kraus operators
@@ -110,7 +116,7 @@ def is_applied(operator: Any, kets: bool) -> bool:
     return kets and not is_shift(operator) and operator.dimension > _DENSE_KRAUS
 
 
-def measure(detector: Currents, series: Series, basis: Array | None) -> Stages:
+def measure(detector: Currents, series: Series, basis: Array | None) -> Links:
     """The stages of one detector. `basis` makes its operator diagonal, if one is known."""
     operator: Any = detector.measured
 
@@ -141,21 +147,19 @@ class Step(eqx.Module):
     take them in turns, in odd and even bins. States come and go with a weight of nearly 1.
     """
 
-    ends: Stages
-    groups: tuple[Stages, ...]
+    ends: AbstractFixedLink | None
+    groups: tuple[Links, ...]
     recipe: Recipe = eqx.field(static=True)
 
     @classmethod
-    def of(cls, generator: SparseGenerator, recipe: Recipe, measurements: list[Stages]) -> "Step":
+    def of(cls, generator: SparseGenerator, recipe: Recipe, measurements: list[Links]) -> "Step":
         flows, polynomial = recipe.flows(generator), recipe.polynomial
         assert polynomial is not None
         if not recipe.counters:
-            stages = (evolution(flows[0], polynomial, recipe.kets, recipe.tabulate),)
-            return (
-                cls(stages, tuple(measurements), recipe)
-                if measurements
-                else cls((), (stages,), recipe)
-            )
+            flow = evolution(flows[0], polynomial, recipe.kets, recipe.tabulate)
+            if not measurements:
+                return cls(None, ((flow,),), recipe)
+            return cls(flow, tuple(measurements), recipe)
         groups, middle = list(measurements), len(measurements) // 2
         for number, (flow, counters) in enumerate(zip(flows, recipe.counter_groups, strict=True)):
             clicks = tuple(generator.counters[k].click(recipe.kets) for k in counters)
@@ -163,50 +167,45 @@ class Step(eqx.Module):
             uniform = 2 + recipe.currents + number
             stage = Counting(quiet, clicks, counters, recipe.max_counts, uniform)
             groups.insert(middle + number, (stage,))
-        return cls((), tuple(groups), recipe)
+        return cls(None, tuple(groups), recipe)
 
-    def _run(
+    def _chain(
         self, reverse: bool, state: Array, outcome: Outcome, noise: Noise | None = None
     ) -> tuple[Array, Array, Outcome]:
         total = jnp.zeros(state.shape[-1], state.real.dtype)
-        for stage in sum(self.groups[:: -1 if reverse else 1], ()):
-            if noise is not None:
-                outcome = stage.draw(state, noise, outcome)
-            state, log = stage.apply(state, outcome)
+        for link in sum(self.groups[:: -1 if reverse else 1], ()):
+            state, log, outcome = link.run(state, outcome, noise)
             total = total if log is None else total + log
         return state, total, outcome
 
-    def _half_step(self, state: Array) -> Array:
-        return self.ends[0].apply(state, Outcome((), ()))[0] if self.ends else state
+    def _both_orders(
+        self, state: Array, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Array, Array, Outcome]:
+        if noise is not None:
+            drawn = (self._chain(reverse, state, outcome, noise)[2] for reverse in (False, True))
+            outcome = jax.tree.map(lambda a, b: jnp.where(noise.uniforms[1] < 0.5, b, a), *drawn)
+        both = [self._chain(reverse, state, outcome)[:2] for reverse in (False, True)]
+        shift = jax.lax.stop_gradient(jnp.maximum(both[0][1], both[1][1]))
+        shift = jnp.where(shift > -jnp.inf, shift, 0)
+        first, second = (forms.scale(x, jnp.exp(log - shift) / 2) for x, log in both)
+        state, log = forms.normalise(first + second)
+        return state, log + shift, outcome
 
-    def _in_turns(self, odd: Array, *arguments: Any) -> tuple[Array, Array, Outcome]:
-        return jax.lax.cond(
-            odd, lambda: self._run(True, *arguments), lambda: self._run(False, *arguments)
-        )
+    def run(
+        self, odd: Array, state: Array, outcome: Outcome | None, noise: Noise | None = None
+    ) -> tuple[Array, Array, Outcome]:
+        """The state after `outcome`, or after one drawn from `noise`, and its log-likelihood.
 
-    def absorb(self, odd: Array, state: Array, outcome: Outcome) -> tuple[Array, Array]:
-        """The state after `outcome`, and its log-likelihood. `odd` is the parity of the bin."""
-        state = self._half_step(state)
+        `odd` is the parity of the bin.
+        """
+        if outcome is None:
+            outcome = Outcome((None,) * self.recipe.currents, (None,) * self.recipe.counters)
+        given = state if self.ends is None else self.ends.apply(state), outcome, noise
         if not self.recipe.order_matters:
-            state, log, _ = self._run(False, state, outcome)
+            state, log, outcome = self._chain(False, *given)
         elif self.recipe.kets:
-            state, log, _ = self._in_turns(odd, state, outcome)
+            turns = lambda: self._chain(True, *given), lambda: self._chain(False, *given)
+            state, log, outcome = jax.lax.cond(odd, *turns)
         else:
-            both = [self._run(reverse, state, outcome)[:2] for reverse in (False, True)]
-            shift = jax.lax.stop_gradient(jnp.maximum(both[0][1], both[1][1]))
-            shift = jnp.where(shift > -jnp.inf, shift, 0)
-            first, second = (forms.scale(x, jnp.exp(log - shift) / 2) for x, log in both)
-            state, log = forms.normalise(first + second)
-            log += shift
-        return self._half_step(state), log
-
-    def draw(self, odd: Array, state: Array, noise: Noise) -> Outcome:
-        """An outcome as `state` predicts it. XLA shares with `absorb` the work that both do."""
-        blank = Outcome((None,) * self.recipe.currents, (None,) * self.recipe.counters)
-        state = self._half_step(state)
-        if not self.recipe.order_matters:
-            return self._run(False, state, blank, noise)[2]
-        if self.recipe.kets:
-            return self._in_turns(odd, state, blank, noise)[2]
-        first, second = (self._run(reverse, state, blank, noise)[2] for reverse in (False, True))
-        return jax.tree.map(lambda a, b: jnp.where(noise.uniforms[1] < 0.5, b, a), first, second)
+            state, log, outcome = self._both_orders(*given)
+        return state if self.ends is None else self.ends.apply(state), log, outcome

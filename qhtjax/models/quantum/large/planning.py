@@ -21,8 +21,8 @@ from qhtjax.solvers.bin_map import Structure
 from qhtjax.solvers.counts import MOST_DIRECT_COUNTS, count_limit, likely_counts, may_overflow
 from qhtjax.solvers.large.exponential import Polynomial, Size
 from qhtjax.solvers.large.step import Recipe, Series, is_applied
-from qhtjax.solvers.large.survey import Bounds
-from qhtjax.solvers.sparse import is_diagonal, total
+from qhtjax.solvers.large.survey import Bounds, Profile, profile
+from qhtjax.solvers.sparse import is_diagonal
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import compiled, is_concrete, now, run_once
@@ -77,7 +77,7 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     unfed, block = depths(bounds, shape, request.draws)
     return LargeStepper(
         timeline=timeline,
-        peak=dataclasses.replace(timeline, equation=peak) if equation.varies else None,
+        profile=_profile(dataclasses.replace(timeline, equation=peak), recipe),
         step=step,
         steady=steady,
         initial=request.initial,
@@ -92,6 +92,15 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
         shows_kets=shows_kets,
         truncated=request.truncated,
     )
+
+
+def _profile(steady: SparseTimeline, recipe: Recipe) -> Profile:
+    """A concrete one is found with NumPy, which spares a long compilation."""
+    generator = run_once(SparseTimeline.at, steady, np.zeros((), np.int32))
+    if not is_concrete(generator):
+        return compiled(profile)(generator, recipe)
+    with np.errstate(all="ignore"):  # operators that are not finite have a status already
+        return profile(jax.device_get(generator), recipe)
 
 
 def _outline(equation: MasterEquation, kets: bool) -> Recipe:
@@ -135,8 +144,7 @@ def _fill_in(
             highest = structure.highest_power(operator, _HIGHEST_DEGREE)
             needed = min(highest, _degree(float(bounds.quanta[number]), eps) if known else highest)
             degree = max(2, min(needed, _HIGHEST_DEGREE if known else _TRACED_DEGREE))
-            pattern = total([part.map(lambda x: np.zeros(x.shape)) for part in parts])
-            applied = is_applied(pattern, recipe.kets)
+            applied = is_applied(structure.stored(operator), recipe.kets)
             decay = polynomial(bounds.decays[number], eps) if applied else None
             series = Series(series.channels, series.normal, degree, degree >= needed, decay)
         filled.append(series)

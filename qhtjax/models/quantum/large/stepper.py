@@ -19,10 +19,11 @@ from qhtjax.solvers import coordinates
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.formats import structured
 from qhtjax.solvers.large import forms
+from qhtjax.solvers.large.flows import Links
 from qhtjax.solvers.large.step import Recipe, Step
+from qhtjax.solvers.large.survey import Profile
 from qhtjax.solvers.sparse import AbstractOperator
 from qhtjax.solvers.splitting import Splitting
-from qhtjax.solvers.stages import Stages
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import complex_dtype, is_concrete, is_differentiated, with_tangent
 
@@ -32,6 +33,13 @@ class LargeState(NamedTuple):
     visited: Array  # the sum of the populations so far
     depths: Array | None  # see `hold_up`
     leaked: Array  # see `truncation`
+
+
+class _Drawn(Outcome):
+    """An outcome that remembers the step that drew it, which `absorb` then need not repeat."""
+
+    before: Array | None = None
+    after: tuple[Array, Array]
 
 
 class SparseReadout(eqx.Module):
@@ -47,7 +55,7 @@ class LargeStepper(AbstractStepper):
     """Filters kets or density matrices, in the user's basis.
 
     Attributes:
-        peak: The timeline with each coefficient at its largest, or `None` if it is constant.
+        profile: Of the step, with each coefficient that varies at its largest.
         step: The step of every bin, or `None` if it varies.
         steady: If it varies, the measurements that do not.
         leaks: See `truncation.leak_rates`.
@@ -55,9 +63,9 @@ class LargeStepper(AbstractStepper):
     """
 
     timeline: SparseTimeline
-    peak: SparseTimeline | None
+    profile: Profile
     step: Step | None
-    steady: list[Stages | None] | None
+    steady: list[Links | None] | None
     initial: Any
     clock: Clock
     status: Any
@@ -130,23 +138,27 @@ class LargeStepper(AbstractStepper):
         """Only the bins: a block of steps that vary would outweigh the states."""
         return bins
 
-    def _step(self, bin: Array) -> tuple[Step, Array]:
+    def _run(self, bin: Array, state: Array, *given: Any) -> tuple[Array, Array, Outcome]:
         step = self.step or self.timeline.build(bin, self.recipe, self.steady)
-        return step, (self.clock.first + bin) % 2 == 1
+        return step.run((self.clock.first + bin) % 2 == 1, state, *given)
 
     def absorb(
         self, shared: Array, state: LargeState, outcome: Outcome
     ) -> tuple[LargeState, Array]:
-        step, odd = self._step(shared)
-        after, log = step.absorb(odd, state.state, outcome)
+        if isinstance(outcome, _Drawn) and outcome.before is state.state:
+            after, log = outcome.after
+        else:
+            after, log, _ = self._run(shared, state.state, outcome)
         leaked = state.leaked
         if self.leaks is not None:
             leaked += self.leaks @ jax.lax.stop_gradient(forms.masses(after))
         return state._replace(state=after, leaked=leaked), log
 
     def draw(self, shared: Array, state: LargeState, noise: Noise) -> Outcome:
-        step, odd = self._step(shared)
-        return step.draw(odd, state.state, noise)
+        after, log, outcome = self._run(shared, state.state, None, noise)
+        drawn = _Drawn(*outcome)
+        drawn.before, drawn.after = state.state, (after, log)
+        return drawn
 
     def settle(self, state: LargeState) -> tuple[LargeState, Array]:
         settled, depths, log = state.state, state.depths, jnp.zeros_like(state.leaked)
@@ -191,7 +203,7 @@ class LargeStepper(AbstractStepper):
         typical = visited / visited.sum()
         refused = drawn & self.strong & (is_differentiated(state.visited) > 0)
         return worst(
-            (self.peak or self.timeline).judge(self.recipe, self.solver.tolerance, typical),
+            self.profile.status(typical, self.recipe, self.solver.tolerance),
             flag(Status.STRONG_DERIVATIVE, refused),
             truncation.status(state.leaked),
         )

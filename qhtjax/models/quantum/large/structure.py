@@ -56,14 +56,15 @@ def measurement_basis(operator: Any) -> np.ndarray | None:
     return eigenbasis(first.toarray()) if commute(operator, operator, adjoint=True) else None
 
 
+def stored(operator: Any) -> AbstractOperator:
+    """An operator of the format that `operator` has in a step, which is positive where stored."""
+    return total([part.map(lambda values: np.ones(values.shape)) for part in matrices(operator)])
+
+
 def highest_power(operator: Any, most: int) -> int:
     """The highest power of `operator` that its pattern leaves non-zero, or `most + 1` if higher."""
     parts = matrices(operator)
-    pattern: Any = (
-        total([part.map(abs) for part in parts])
-        if is_concrete(parts)
-        else total([part.map(lambda x: np.ones(x.shape)) for part in parts])
-    )
+    pattern: Any = total([x.map(abs) for x in parts]) if is_concrete(parts) else stored(operator)
     if not is_shift(pattern):
         return most + 1
     reached = np.ones(pattern.dimension, bool)

@@ -13,6 +13,7 @@ from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import sample, terms
 from qhtjax.models.quantum.equation import MasterEquation, finite_status, is_hermitian
 from qhtjax.models.quantum.timeline import NEGLIGIBLE, POINTS, WEIGHTS, hardest
+from qhtjax.solvers.large.flows import Links
 from qhtjax.solvers.large.generator import (
     Clicks,
     Currents,
@@ -21,13 +22,10 @@ from qhtjax.solvers.large.generator import (
     times,
 )
 from qhtjax.solvers.large.step import Recipe, Step, measure
-from qhtjax.solvers.large.survey import Bounds, bounds, error, overflow
+from qhtjax.solvers.large.survey import Bounds, bounds
 from qhtjax.solvers.sparse import AbstractOperator, Banded, probes, total
-from qhtjax.solvers.stages import Stages
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import complex_dtype, is_concrete
-
-_RARE = 1e-7  # a chance of more quanta in a bin than a series holds, which changes no result
 
 
 def is_known(value: Any, expected: float) -> bool:
@@ -107,18 +105,18 @@ class SparseTimeline(eqx.Module):
             tuple(map(clicks, equation.counters, lossy_counters, self.displaced)),
         )
 
-    def steady_measurements(self, recipe: Recipe) -> list[Stages | None]:
+    def steady_measurements(self, recipe: Recipe) -> list[Links | None]:
         """The stages of each detector of currents that does not depend on time."""
         stages = self._measure(self.at(jnp.int32(0)), recipe)
         alone = [MasterEquation(None, (), (x,), 0) for x in self.equation.current_detectors]
         return [None if each.varies else x for each, x in zip(alone, stages, strict=True)]
 
-    def _measure(self, generator: SparseGenerator, recipe: Recipe) -> list[Stages]:
+    def _measure(self, generator: SparseGenerator, recipe: Recipe) -> list[Links]:
         wide = complex_dtype(self.dtype)
         bases = [None if basis is None else jnp.asarray(basis).astype(wide) for basis in self.bases]
         return list(map(measure, generator.currents, recipe.series, bases))
 
-    def build(self, bin: Any, recipe: Recipe, steady: list[Stages | None] | None = None) -> Step:
+    def build(self, bin: Any, recipe: Recipe, steady: list[Links | None] | None = None) -> Step:
         """The step of `bin`, which takes what it can from `steady_measurements`."""
         generator = self.at(bin)
         stages = self._measure(generator, recipe)
@@ -138,21 +136,6 @@ class SparseTimeline(eqx.Module):
         if not self.equation.varies:
             return one(jnp.int32(0))
         return hardest(self.clock, one, max(1, 1024 // self.equation.dimension))
-
-    def judge(self, recipe: Recipe, tolerance: float, populations: Array) -> Array:
-        """The `Status` of the step of a constant equation, on a mixture of levels."""
-        generator = jax.lax.stop_gradient(self.at(jnp.int32(0)))
-        coarse = error(generator, recipe, populations) > tolerance
-        for detector, series in zip(generator.currents, recipe.series, strict=True):
-            if not series.complete:
-                rate = detector.measured.dagger @ detector.measured
-                coarse |= overflow(rate, series.degree, populations) > _RARE
-        status = flag(Status.TOO_COARSE, coarse)
-        if not (recipe.kets and generator.counters):
-            return status
-        rate = total([counter.rate for counter in generator.counters])
-        overflows = overflow(rate, recipe.max_counts, populations) > _RARE
-        return worst(status, flag(Status.TOO_MANY_COUNTS, overflows))
 
     def _variation(self, bin: Array) -> Array:
         """`Timeline.variation` for one bin, with operators sized on a probe."""
