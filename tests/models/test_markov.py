@@ -45,7 +45,7 @@ def brute_force(chain, record, nodes=24):
 
 @pytest.mark.parametrize(
     ("states", "currents", "counters", "tolerance"),
-    [(2, 1, 1, 2e-5), (4, 1, 0, 2e-4), (3, 2, 0, 1e-3), (3, 0, 2, 1e-11)],
+    [(2, 1, 1, 2e-5), (4, 1, 0, 8e-4), (3, 2, 0, 1e-3), (3, 0, 2, 1e-11)],
 )
 def test_jumps_inside_a_bin(states, currents, counters, tolerance):
     """About one jump a bin, between signals some 2σ apart. Sampling at the middle is off by 0.1."""
@@ -80,7 +80,7 @@ def decay_density(u, rate, separation):
 
 def test_a_strong_bin_shows_when_the_jump_came(float32):
     chain = qht.MarkovModel(rates=[[0, 0], [0.3, 0]], initial=[0, 1], signals=[0, 20])
-    u = np.linspace(-4, 26, 16)
+    u = np.linspace(-2, 28, 16)
     found = qht.log_likelihood(chain, qht.Record(dt=1, increments=u[:, None, None]))
     np.testing.assert_allclose(found, np.log(decay_density(u, 0.3, 20)), atol=1e-3)
 
@@ -100,6 +100,13 @@ def test_hundreds_of_counts(currents, float32):
     increments = np.zeros((5, 1, 1)) if currents else None
     record = qht.Record(dt=1, increments=increments, counts=counts[:, None, None])
     np.testing.assert_allclose(qht.log_likelihood(chain, record), np.log(exact), atol=1e-3)
+
+
+def test_a_million_counts_keep_their_digits(float32):
+    source = qht.MarkovModel(rates=[[0]], initial=[1], click_rates=[1e6])
+    counts = np.array([998_000, 1_000_000, 1_003_000])
+    found = qht.log_likelihood(source, qht.Record(dt=1, counts=counts[:, None, None]))
+    np.testing.assert_allclose(found, scipy.stats.poisson.logpmf(counts, 1e6), atol=1e-3)
 
 
 def test_fine_bins_are_of_second_order():

@@ -8,8 +8,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from qhtjax.models.classical import planning
+from qhtjax.models.classical.hidden import Memory
 from qhtjax.models.classical.process import Process
-from qhtjax.models.classical.stepper import Memory
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
 from qhtjax.solvers.classical.zakai import Zakai
 from qhtjax.solvers.terms import refuse_counters
@@ -32,6 +32,10 @@ class AbstractClassicalModel(AbstractModel):
     @abc.abstractmethod
     def shape(self) -> tuple[int, ...]:
         """Of a state."""
+
+    @property
+    def hidden_points(self) -> Any:
+        return self.points
 
     def initial_state(self) -> Array:
         process = self.process()

@@ -38,7 +38,7 @@ class DiffusionModel(AbstractClassicalModel):
         click_rates: The rate of one counter, or a vector with one for each.
         initial: A density up to a factor, the probabilities of the cells, or a point.
 
-    >>> import qhtjax as qht
+    >>> import jax.numpy as jnp, qhtjax as qht
     >>> wells = DiffusionModel(
     ...     drift=lambda x: x - x**3, diffusion=0.5, observation=lambda x: 2 * x,
     ...     initial=lambda x: jnp.exp(-2 * x**2), grid=qht.Axis(-3, 3, 60),

@@ -34,7 +34,7 @@ class MarkovModel(AbstractClassicalModel):
     >>> telegraph = MarkovModel(rates=[[0, 1], [1, 0]], initial=[0.5, 0.5], signals=[-3, 3])
     >>> result = qht.filter(telegraph, qht.Record(dt=0.1, increments=[0.3, 0.4]))
     >>> print(f"{result.final_state[1]:.2f}")
-    0.92
+    0.94
     """
 
     rates: Any

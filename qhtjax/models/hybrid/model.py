@@ -12,7 +12,7 @@ from jax import Array
 
 from qhtjax.models.classical.base import AbstractClassicalModel
 from qhtjax.models.classical.functions import flatten_points, tracing_advice
-from qhtjax.models.classical.stepper import Memory
+from qhtjax.models.classical.hidden import Memory
 from qhtjax.models.hybrid import planning
 from qhtjax.models.hybrid.equation import HybridEquation
 from qhtjax.models.hybrid.nodes import Nodes, lift_functions
@@ -40,10 +40,10 @@ class HybridModel(AbstractModel):
     >>> import qhtjax as qht
     >>> from qhtjax.operators import ground, sigma_minus, sigma_x
     >>> switch = qht.MarkovModel(rates=[[0, 0.1], [0.1, 0]], initial=[0.5, 0.5])
-    >>> def atom(on):
+    >>> def atom(rabi):
     ...     detectors = [qht.Counter(sigma_minus)]
-    ...     return qht.QuantumModel(hamiltonian=on * sigma_x, initial=ground, detectors=detectors)
-    >>> model = HybridModel(hidden=switch, system=atom)
+    ...     return qht.QuantumModel(hamiltonian=rabi * sigma_x, initial=ground, detectors=detectors)
+    >>> model = HybridModel(hidden=switch, system=[atom(0.0), atom(1.0)])
     >>> state = qht.filter(model, qht.Record(dt=0.1, counts=[0, 0, 1])).final_state
     >>> bool(model.marginals(state)[0][1] > 0.99)  # a click shows that the drive is on
     True
@@ -111,6 +111,10 @@ class HybridModel(AbstractModel):
     @property
     def dtype(self) -> np.dtype:
         return self.hidden.dtype
+
+    @property
+    def hidden_points(self) -> Any:
+        return self.hidden.points
 
     def initial_state(self) -> Array:
         dtype = complex_dtype(self.dtype)

@@ -12,7 +12,7 @@ from jax import Array
 
 from qhtjax.models.classical.functions import on_points
 from qhtjax.models.classical.guard import Guard, verdict
-from qhtjax.models.classical.stepper import AbstractHiddenStepper, Readout, State
+from qhtjax.models.classical.hidden import AbstractHiddenStepper, Readout, State
 from qhtjax.models.hybrid.nodes import Nodes
 from qhtjax.models.interface import NoiseShape
 from qhtjax.models.linear_form import Space

@@ -1,5 +1,7 @@
 """What a bin shows of a hidden process that stands still: Gaussian currents and Poisson counts."""
 
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -19,6 +21,7 @@ _NO_DERIVATIVE = (
     "change which state occurs. Simulate outside the differentiated function, or on "
     "`jax.lax.stop_gradient(model)`, and differentiate `log_likelihood` on that record."
 )
+_MANY = 100  # counts, above which float32 loses digits in the plain formula
 
 
 class AbstractClassicalMap(AbstractBinMap):
@@ -37,7 +40,7 @@ class Emission(AbstractClassicalMap):
     Attributes:
         signals: `(classes, currents)`, the mean of each `dY/√dt`.
         means: `(classes, counters)`, the mean counts.
-        max_counts: The most counts that a counter draws.
+        max_counts: The most counts in a bin.
     """
 
     signals: Array
@@ -62,9 +65,9 @@ class Emission(AbstractClassicalMap):
         for channel, counts in enumerate(outcome.counts):
             counts = counts.astype(common.dtype)
             operands = down(self.means[:, channel], masses), across(counts, masses)
-            logs = each(lambda log, mean, n: log + _log_poisson(mean, n), logs, *operands)
+            logs = each(lambda log, mean, n: log + self._log_poisson(mean, n), logs, *operands)
             possible = each(lambda x, mean, n: x * _power_of_zero(mean, n), possible, *operands)
-            common -= jax.lax.lgamma(counts + 1)
+            common += self._log_rest(counts)
         least = float(jnp.finfo(common.dtype).tiny) ** 0.75
         present = each(lambda mass, x: jnp.where(jnp.abs(mass * x) > least, 1, 0), masses, possible)
         weights, shift = relative_weights(logs, present)
@@ -86,18 +89,38 @@ class Emission(AbstractClassicalMap):
 
     def _draw_poisson(self, mean: Array, uniform: Array) -> Array:
         counts = np.arange(self.max_counts + 1, dtype=mean.dtype)[:, None]
-        logs = _log_poisson(mean[None], counts) - jax.lax.lgamma(counts + 1)
+        logs = self._log_poisson(mean[None], counts) + self._log_rest(jnp.asarray(counts))
         chances = jnp.exp(logs) * _power_of_zero(mean[None], counts)
         return draw_counts(tail_sums(chances), uniform, 1, self.max_counts)[0]
+
+    def _log_poisson(self, mean: Array, counts: Any) -> Array:
+        """With `_log_rest`, the log of Poisson's formula. It leaves 0ⁿ to `_power_of_zero`."""
+        safe = jnp.where(mean > 0, mean, 1)
+        if self.max_counts <= _MANY:
+            return counts * jnp.log(safe) - mean
+        # Measured from a mean equal to the counts, so that large terms never cancel.
+        centre = jnp.maximum(counts, 1)
+        close = safe > centre / 2
+        near = jnp.log1p(jnp.where(close, safe - centre, 0) / centre)
+        return counts * jnp.where(close, near, jnp.log(safe / centre)) - (mean - counts)
+
+    def _log_rest(self, counts: Array) -> Array:
+        rest = -jax.lax.lgamma(counts + 1)
+        if self.max_counts <= _MANY:
+            return rest
+        n = jnp.maximum(counts, 1)
+        stirling = (
+            -jnp.log(2 * np.pi * n) / 2 - (1 / 12 - (1 / 360 - 1 / (1260 * n * n)) / (n * n)) / n
+        )
+        return jnp.where(counts > 32, stirling, rest + counts * (jnp.log(n) - 1))
 
     @property
     def elementwise(self) -> bool:
         return not self.means.shape[-1]
 
-
-def _log_poisson(mean: Array, counts: Array) -> Array:
-    """`ln(meanⁿ·exp(-mean))`, where a mean of zero leaves `meanⁿ` to `_power_of_zero`."""
-    return counts * jnp.log(jnp.where(mean > 0, mean, 1)) - mean
+    @property
+    def footprint(self) -> int:
+        return 1 + self.max_counts // self.means.shape[-2]
 
 
 def _power_of_zero(mean: Array, counts: Array) -> Array:

@@ -51,7 +51,7 @@ class Paths(AbstractClassicalMap):
     @property
     def footprint(self) -> int:
         size, _, nodes = self.moved.shape
-        return 1 + min(size, nodes) + 2 * nodes // size
+        return 1 + min(size, nodes) + (2 * nodes + self.emission.max_counts) // size
 
 
 class Frame(eqx.Module):

@@ -1,0 +1,225 @@
+"""What the filters of classical and hybrid models share."""
+
+import abc
+import dataclasses
+import math
+from collections.abc import Callable
+from typing import Any, ClassVar, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.models.classical.guard import Guard, verdict
+from qhtjax.models.interface import AbstractStepper, NoiseShape
+from qhtjax.models.linear_form import AbstractLinearForm, Space
+from qhtjax.solvers import rows
+from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
+from qhtjax.solvers.classical.midpoint import Midpoint
+from qhtjax.solvers.coordinates import lift_masses
+from qhtjax.solvers.rows import Matrix, Rows
+from qhtjax.solvers.substeps import Substeps
+from qhtjax.status import Status
+
+
+class State(NamedTuple):
+    """A `Midpoint` map joins its half steps, so `vector` is then at the middle of the next bin."""
+
+    vector: Rows
+    behind: Rows | None  # for such a map: the state before the half step to the last edge,
+    pending: Array | None  # or at that edge where this is 0.0
+    depths: Rows | None  # see `hold_up`
+    peaks: dict[Status, Array]
+    leaked: Array | None  # out of a hybrid's truncated oscillator
+
+
+class Memory(NamedTuple):
+    vector: Array
+    depths: Array
+    leaked: Array
+
+
+class AbstractHiddenStepper(AbstractStepper):
+    """Filters a vector that holds a probability, or a density matrix, at each node.
+
+    Attributes:
+        classes: What `class_masses` needs, or `None` if no class has to be held up.
+    """
+
+    space: eqx.AbstractVar[Space]
+    initial: eqx.AbstractVar[Array]
+    guard: eqx.AbstractVar[Guard]
+    classes: eqx.AbstractVar[Any]
+    block: eqx.AbstractVar[int]
+    noise: eqx.AbstractVar[NoiseShape]
+    most_counts: eqx.AbstractVar[int]
+
+    @abc.abstractmethod
+    def bin_map(self, shared: Any) -> AbstractBinMap: ...
+
+    @property
+    @abc.abstractmethod
+    def midpoint(self) -> Midpoint | None:
+        """The map, if its half steps are joined. Its transport is the same in every bin."""
+
+    @abc.abstractmethod
+    def node_masses(self, vector: Rows) -> Rows: ...
+
+    @abc.abstractmethod
+    def class_masses(self, masses: Rows) -> tuple[Rows, Array]:
+        """For each mass: that of its class, and whether nothing outside feeds that class."""
+
+    @property
+    def leaks(self) -> Array | None:
+        """The row whose product with a vector leaves a truncated oscillator in one bin."""
+        return None
+
+    @property
+    def dtype(self) -> np.dtype:
+        return self.initial.dtype
+
+    @property
+    def longest_block(self) -> int:
+        return self.block
+
+    @property
+    def noise_shape(self) -> NoiseShape:
+        return self.noise
+
+    @property
+    def max_counts(self) -> int:
+        return self.most_counts
+
+    def start(self, lanes: int, memory: Memory | None = None) -> State:
+        vector: Rows
+        if memory is not None:
+            vector = self.space.lay_out(memory.vector.T.astype(self.dtype))
+        elif self.space.unrolled:
+            vector = tuple(jnp.full(lanes, self.initial[i]) for i in range(len(self.initial)))
+        else:
+            vector = jnp.broadcast_to(self.initial[:, None], (len(self.initial), lanes))
+        depths = None
+        if self.classes is not None and memory is not None:
+            depths = self.space.lay_out(memory.depths.T.astype(self.dtype))
+        elif self.classes is not None:
+            depths = rows.each(jnp.zeros_like, self.space.masses(vector))
+        peaks = self.guard.measure(self.node_masses(vector))
+        zero, leaked = jnp.zeros(lanes, self.dtype), None
+        if self.leaks is not None:
+            leaked = zero if memory is None else memory.leaked.astype(self.dtype)
+        if (midpoint := self.midpoint) is None:
+            return State(vector, None, None, depths, peaks, leaked)
+        ahead = midpoint.move(midpoint.transport.enter, vector)
+        return State(ahead, vector, zero, depths, peaks, leaked)
+
+    def at_edge(self, state: State) -> Rows:
+        """The vector of a settled state, at its edge."""
+        if state.pending is None or (midpoint := self.midpoint) is None:
+            return state.vector
+        moved = midpoint.move(midpoint.transport.leave, state.behind)
+        return rows.select(state.pending > 0, moved, state.behind)
+
+    def suspend(self, state: State, edge: Array) -> Memory:
+        vector = rows.stack(self.at_edge(state))
+        depths = jnp.zeros_like(self.space.masses(vector)) if state.depths is None else state.depths
+        leaked = jnp.zeros_like(vector[0]) if state.leaked is None else state.leaked
+        return Memory(vector.T, rows.stack(depths).T, leaked)
+
+    def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
+        step, vector = self.bin_map(shared), state.vector
+        exponent = rows.binary_exponent(self.space.trace(vector) * math.sqrt(2))
+        vector = rows.scale(vector, rows.power_of_two(-exponent, self.dtype))
+        if isinstance(step, Midpoint):
+            behind, log = step.measurement.absorb(vector, outcome)
+            vector = step.move(step.transport.cross, behind)
+            state = state._replace(behind=behind, pending=jnp.ones_like(log))
+        else:
+            vector, log = step.absorb(vector, outcome)
+        peaks = self.guard.measure(self.node_masses(vector), state.peaks)
+        log += rows.log_of_power(exponent, self.dtype)
+        return state._replace(vector=vector, peaks=peaks), log
+
+    def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
+        step = self.bin_map(shared)
+        return (step.measurement if isinstance(step, Midpoint) else step).draw(state.vector, noise)
+
+    def settle(self, state: State) -> tuple[State, Array]:
+        forbidden = self.space.trace(state.vector) == 0
+        state, log = self._normalise(state)
+        if self.space.levels > 1:
+            state, more = self._normalise(_change(state, self.space.repair))
+            log += more
+        if state.depths is not None:
+            state, shift = self._hold_up(state)
+            state, more = self._normalise(state)
+            log += shift + more
+        return state, jnp.where(forbidden, -jnp.inf, log)
+
+    def _normalise(self, state: State) -> tuple[State, Array]:
+        weight = self.space.trace(state.vector)
+        factor = 1 / jnp.where(weight == 0, 1.0, weight)
+        return _change(state, lambda x: rows.scale(x, factor)), -jnp.log(factor)
+
+    def _hold_up(self, state: State) -> tuple[State, Array]:
+        totals, unfed = self.class_masses(self.space.masses(state.vector))
+        lifts, depths, shift = lift_masses(totals, state.depths, unfed)
+
+        def lift(vector: Rows) -> Rows:
+            if isinstance(vector, tuple):
+                return rows.each(lambda x, log: x * jnp.exp(log), vector, lifts)
+            return self.space.weigh(vector, lifts)
+
+        return _change(state, lift)._replace(depths=depths), shift
+
+    def expose(self, state: State, edge: Array) -> Any:
+        return self.space.expose(rows.stack(self.at_edge(state)))
+
+    def review(self, state: State, drawn: bool) -> Array:
+        return verdict(state.peaks)
+
+    def linear_form(self) -> "HiddenForm":
+        return HiddenForm(self, self.space)
+
+
+def _change(state: State, function: Callable[[Rows], Rows]) -> State:
+    behind = None if state.behind is None else function(state.behind)
+    return state._replace(vector=function(state.vector), behind=behind)
+
+
+class HiddenForm(AbstractLinearForm):
+    stepper: AbstractHiddenStepper
+    space: Space
+
+    def step(self, shared: Any, vectors: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        def linear(step: Any) -> Any:
+            if isinstance(step, Substeps):
+                return dataclasses.replace(step, step=linear(step.step))
+            return dataclasses.replace(step, clips=False) if isinstance(step, Midpoint) else step
+
+        return linear(self.stepper.bin_map(shared)).absorb(vectors, outcome)
+
+    def pack(self, state: State) -> tuple[Array, Array | None]:
+        depths = None if state.depths is None else rows.stack(state.depths)
+        return rows.stack(self.stepper.at_edge(state)), depths
+
+    def unpack(self, vectors: Rows) -> State:
+        return State(vectors, None, None, None, {}, None)
+
+    @property
+    def reviewed(self) -> bool:
+        return not self.stepper.guard.idle or self.space.levels > 1
+
+
+class Readout(eqx.Module):
+    """The means of the rows of a matrix, which may have an `imaginary` part."""
+
+    real: Matrix
+    imaginary: Matrix | None = None
+    elementwise: ClassVar[bool] = True  # on unrolled states
+
+    def __call__(self, stepper: AbstractHiddenStepper, state: State, edge: Array) -> Array:
+        vector = stepper.at_edge(state)
+        real = rows.stack(self.real(vector)).T
+        return real if self.imaginary is None else jax.lax.complex(real, self.imaginary(vector).T)
