@@ -19,6 +19,7 @@ from qhtjax.inference.smoothing.result import Smoothed
 from qhtjax.inference.streaming import Stream, StreamState, stream
 from qhtjax.inference.unobserved.circle import FokkerPlanck
 from qhtjax.inference.unobserved.result import SmoothedQuantum, purity
+from qhtjax.inference.unobserved.wavefunctions import FilteredWavefunctions, filter_wavefunctions
 from qhtjax.models.adaptive.controllers import Controller, FiniteStateController
 from qhtjax.models.adaptive.detector import Adaptive
 from qhtjax.models.classical.axis import Axis
@@ -55,6 +56,7 @@ __all__ = [
     "ExactErrors",
     "ExactMap",
     "Filtered",
+    "FilteredWavefunctions",
     "FiniteStateController",
     "FokkerPlanck",
     "GaussianEffect",
@@ -84,6 +86,7 @@ __all__ = [
     "error_probabilities",
     "exact_error_probabilities",
     "filter",
+    "filter_wavefunctions",
     "find_ensembles",
     "fit_oscillators",
     "log_likelihood",
