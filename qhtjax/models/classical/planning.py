@@ -166,8 +166,8 @@ def _route(
         return Route("counted" if exact or size <= _FEW or not fine else "midpoint")
     if fine and not exact:
         return Route("midpoint")
-    lattice = _lattice(size, min(size - 1, currents + counters), survey, asked, limit)
-    return Route("paths", lattice) if lattice else Route("midpoint")
+    shape = _lattice(size, min(size - 1, currents + counters), survey, asked, limit)
+    return Route("paths", shape) if shape else Route("midpoint")
 
 
 def _lattice(
@@ -203,7 +203,7 @@ def _too_coarse(route: Route, survey: Survey, tolerance: float) -> Any:
 def _build(
     motion: AbstractMotion, emission: Emission, dt: Array, route: Route, steps: int
 ) -> AbstractBinMap:
-    motion, emission = (x.per_step(dt / route.substeps) for x in (motion, emission))
+    motion, emission = motion.per_step(dt / route.substeps), emission.per_step(dt / route.substeps)
     if route.kind == "stock":
         return StockStep(motion, emission, route.solver)
     if route.kind == "counted":

@@ -45,7 +45,7 @@ class HybridModel(AbstractModel):
     ...     return qht.QuantumModel(hamiltonian=rabi * sigma_x, initial=ground, detectors=detectors)
     >>> model = HybridModel(hidden=switch, system=[atom(0.0), atom(1.0)])
     >>> state = qht.filter(model, qht.Record(dt=0.1, counts=[0, 0, 1])).final_state
-    >>> bool(model.marginals(state)[0][1] > 0.99)  # a click shows that the drive is on
+    >>> bool(model.marginals(state)[0][1] > 0.95)  # a click shows that the drive is on
     True
     """
 

@@ -123,7 +123,7 @@ class Emission(AbstractClassicalMap):
         return 1 + self.max_counts // self.means.shape[-2]
 
 
-def _power_of_zero(mean: Array, counts: Array) -> Array:
+def _power_of_zero(mean: Array, counts: Any) -> Array:
     """`meanⁿ` with its derivative where the mean is zero, and 1 elsewhere."""
     return jnp.where((mean > 0) | (counts == 0), 1, jnp.where(counts == 1, mean, 0))
 
