@@ -33,7 +33,7 @@ class Frame(NamedTuple):
     def of(cls, channels: Channels, real: bool) -> "Frame":
         one, flow = np.eye(len(channels.drift)), _superoperator(channels)
         growth = np.sort(np.linalg.eigvals(flow).real)[::-1]
-        shift = 1e-12 * max(np.linalg.norm(flow, 1), 1)
+        shift = 1e-12 * max(float(np.linalg.norm(flow, 1)), 1)
         resolvent = np.linalg.inv((growth[0] + shift) * np.eye(len(flow)) - flow) * shift
         steady = (resolvent @ (resolvent @ (resolvent @ one.ravel()))).reshape(one.shape)
         steady /= np.trace(steady)

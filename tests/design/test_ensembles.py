@@ -13,7 +13,7 @@ from numpy.testing import assert_allclose
 
 import qhtjax as qht
 from qhtjax.operators import excited, ground, sigma_minus, sigma_plus, sigma_x, sigma_z
-from tests.support import KEY, atom, density_matrix, random_matrix, superoperators
+from tests.support import KEY, assert_mean, atom, density_matrix, random_matrix, superoperators
 
 ANGLES = np.array([2.9744013181368825, -1.4268573555876016, -2.596850768331008])
 OTHER_ANGLES = np.array([2.881306671997126, -1.9889356488229755, -2.6360727442381675])
@@ -69,6 +69,20 @@ def test_random_starts_reach_equation_68(gamma):
         assert_allclose(fit.oscillators, EQ_68 * gamma**0.5, atol=1e-4 * gamma**0.5)
         assert fit.residual < 1e-10
         assert_allclose(fit.detectors[0].controller.settings, fit.oscillators)
+
+
+@pytest.mark.slow
+def test_the_fitted_scheme_keeps_the_state_on_the_ensemble():
+    states = np.asarray(kets(ANGLES))
+    detectors = qht.fit_oscillators(qubit(), states).detectors
+    model = qht.QuantumModel(initial=states[0], detectors=detectors)
+    run = qht.simulate(
+        model, key=KEY, dt=0.25, duration=30, trajectories=2000, save_states=True, save_every=20
+    )
+    # Each click leads on, so their number says where the state must be.
+    where = np.cumsum(np.asarray(run.record.counts).sum(-1), 1)[:, 19::20] % 3
+    assert_allclose(run.states[:, 1:], (states[:, :, None] * states[:, None])[where], atol=1e-7)
+    assert_mean(np.eye(3)[where[:, -1]], OCCUPATIONS)
 
 
 def test_the_residual_is_that_of_equations_59_to_67():

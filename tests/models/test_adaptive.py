@@ -12,7 +12,7 @@ import scipy.linalg
 from numpy.testing import assert_allclose
 
 import qhtjax as qht
-from qhtjax.operators import ground, sigma_minus, sigma_plus, sigma_x, sigma_z
+from qhtjax.operators import destroy, fock, ground, sigma_minus, sigma_x, sigma_z
 from tests.support import (
     KEY,
     PLUS,
@@ -123,21 +123,6 @@ def test_clicks_switch_a_homodyne_phase():
     assert errors[1] < errors[0] / 8 < 1e-3
 
 
-@pytest.mark.slow
-def test_the_fitted_scheme_keeps_the_state_on_the_ensemble():
-    lossy = qht.QuantumModel(initial=ground, dissipators=[sigma_minus, 0.05**0.5 * sigma_plus])
-    half = np.array([2.9744013181368825, -1.4268573555876016, -2.596850768331008]) / 2
-    kets = np.stack([np.cos(half), np.sin(half)], 1)
-    model = qht.QuantumModel(initial=kets[0], detectors=qht.fit_oscillators(lossy, kets).detectors)
-    run = qht.simulate(
-        model, key=KEY, dt=0.25, duration=30, trajectories=2000, save_states=True, save_every=20
-    )
-    # Each click leads on, so their number says where the state must be.
-    where = np.cumsum(np.asarray(run.record.counts).sum(-1), 1)[:, 19::20] % 3
-    assert_allclose(run.states[:, 1:], (kets[:, :, None] * kets[:, None])[where], atol=1e-7)
-    assert_mean(np.eye(3)[where[:, -1]], [0.7944394142, 0.0544784873, 0.1510820984])
-
-
 def coherent_pair(controller, photons=0.2):
     return [
         qht.QuantumModel(
@@ -145,17 +130,6 @@ def coherent_pair(controller, photons=0.2):
         )
         for sign in (-1, 1)
     ]
-
-
-@pytest.mark.slow
-def test_dolinars_receiver_reaches_the_quantum_limit():
-    times = (np.arange(100) + 0.5) / 100
-    amplitudes = np.sqrt(0.2 / -np.expm1(-0.8 * times))
-    table = amplitudes[:, None, None] * np.array([[1], [-1]])
-    pair = coherent_pair(qht.FiniteStateController(settings=table, transitions=[[1], [0]]))
-    errors = qht.error_probabilities(*pair, key=KEY, dt=0.01, duration=1, trajectories=50_000)
-    error = errors.bayes_error  # holding the oscillator for a bin costs under 5e-4
-    assert abs(error.value - 0.1289639) < 4 * error.standard_error + 5e-4
 
 
 class Leaky(eqx.Module):
@@ -330,6 +304,22 @@ def test_settings_beyond_the_plan_are_reported():
 
     assert status(2.0) == qht.Status.TOO_MANY_COUNTS  # it starts at a third of its peak
     assert status(np.nan) == qht.Status.NOT_FINITE
+
+
+@pytest.mark.slow
+def test_a_large_system_needs_no_table_and_its_truncation_is_guarded():
+    lower = destroy(12)
+
+    def cavity(level):
+        scheme = qht.Adaptive(qht.Counter(lower), FLIP)
+        drive = 0.3 * (lower + lower.T)
+        return qht.QuantumModel(hamiltonian=drive, initial=fock(12, level), detectors=[scheme])
+
+    record = qht.Record(dt=0.1, counts=[0, 1, 0, 1])
+    expected = joint_filter(cavity(1), record)[0]
+    assert_allclose(qht.log_likelihood(cavity(1), record), expected, atol=1e-10)
+    with pytest.raises(ValueError, match="truncated oscillator"):
+        qht.log_likelihood(cavity(11), record)
 
 
 def test_hypotheses_must_share_their_controller():

@@ -11,7 +11,6 @@ import numpy as np
 import scipy.special
 from jax import Array
 
-from qhtjax.models.adaptive.controllers import FiniteStateController
 from qhtjax.models.adaptive.solver import FEW_LEVELS, AdaptiveSolver
 from qhtjax.models.adaptive.stepper import AdaptiveStepper, Limits, Memory
 from qhtjax.models.adaptive.switched import SwitchedEquation
@@ -23,7 +22,7 @@ from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, st
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
 from qhtjax.models.quantum.timeline import Timeline
-from qhtjax.models.quantum.truncation import Truncated
+from qhtjax.models.quantum.truncation import Truncated, leak_rates
 from qhtjax.solvers.bin_map import Structure
 from qhtjax.solvers.coordinates import to_coordinates
 from qhtjax.solvers.counts import NEGLIGIBLE, count_limit, likely_counts, may_overflow
@@ -46,9 +45,7 @@ _MOST_TAYLOR_STEPS = 10_000
 
 def _by_kind(controls: Sequence[Wired]) -> tuple[tuple[Wired, ...], tuple[Wired, ...]]:
     """The finite-state controllers, and the general ones."""
-    finite = [isinstance(each.controller, FiniteStateController) for each in controls]
-    pairs = list(zip(controls, finite, strict=True))
-    return tuple(x for x, is_finite in pairs if is_finite), tuple(x for x, f in pairs if not f)
+    return tuple(x for x in controls if x.finite), tuple(x for x in controls if not x.finite)
 
 
 def initial_memory(system: MasterEquation, controls: Sequence[Wired], state: Array) -> Memory:
@@ -73,6 +70,7 @@ def plan(
     solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
     finite, general = _by_kind(controls)
     _check_size(SwitchedEquation(system, finite))
+    leaks = leak_rates(pin_functions(system), clock, dtype, truncated)
     system, state = system.map_matrices(dense), as_density_matrix(initial)
     powers, basis = tuple(map(nilpotency, system.current_operators)), measurement_basis(system)
     if basis is not None:
@@ -112,7 +110,7 @@ def plan(
         asked = getattr(solver, "taylor_steps", None) or (None if known else 1)
         taylor, stiff = _room(resolved, asked, survey, equation, added, most, dtype)
     phased = tuple(channel for each in general for channel in each.currents)
-    solver = AdaptiveSolver(resolved, equation.blocks, phased, taylor)
+    solver = AdaptiveSolver(resolved.max_counts, resolved, equation.blocks, phased, taylor)
     status = worst(status, solver.status(survey, structure))
     if isinstance(resolved, Splitting) and any(not (diagonal[k] or powers[k]) for k in phased):
         # Outside its eigenbasis, the factors of so strong a measurement would cancel badly.
@@ -128,11 +126,14 @@ def plan(
             maps = maps.pruned() if concrete else maps
     strong = survey.strong & isinstance(resolved, Splitting)
     unfed, block = planning.depths(survey, structure, draws)
+    basis = None if basis is None else equation.lift(basis)
+    if leaks is not None:
+        leaks = planning.leak_functional(array_module(leaks).tile(leaks, equation.blocks), basis)
     joint = QuantumStepper(
         timeline=timeline,
         maps=maps,
         initial=to_coordinates(equation.starting_from(state)).astype(dtype),
-        basis=None if basis is None else equation.lift(basis),
+        basis=basis,
         status=status,
         strong=strong,
         pure=None,
@@ -144,10 +145,11 @@ def plan(
         support=tuple(range(equation.dimension**2)),
         watch=watch,
         precision=timeline.dtype,
+        leaks=leaks,
     )
     crowded = _room_for_counts(survey, most) if draws and added is not None else np.inf
     limits = (array_module(x).asarray(x, dtype) for x in (stiff, crowded))
-    return AdaptiveStepper(joint, general, clock, Limits(*limits))
+    return AdaptiveStepper(status, joint, general, clock, Limits(*limits))
 
 
 def _check_size(equation: SwitchedEquation) -> None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 from jax import Array
 
 from qhtjax.models.adaptive.phased import measure_at_any_phase
@@ -16,7 +15,6 @@ from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.solver import AbstractBinSolver, Bin
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.stages import AbstractStage, Taylor
-from qhtjax.solvers.substeps import Lattice, Substeps
 from qhtjax.solvers.survey import Survey
 
 FEW_LEVELS = 4  # up to which each lane may have superoperators of its own
@@ -31,14 +29,11 @@ class AdaptiveSolver(AbstractBinSolver):
         taylor: For the counts, if a general controller sets an oscillator; else `None`.
     """
 
+    max_counts: int | None = eqx.field(static=True)
     inner: AbstractBinSolver = eqx.field(static=True)
     blocks: int = eqx.field(static=True)
     phased: tuple[int, ...] = eqx.field(static=True)
     taylor: Taylor | None = eqx.field(static=True)
-
-    @property
-    def max_counts(self) -> int | None:  # type: ignore[override]
-        return self.inner.max_counts
 
     @property
     def steps(self) -> int:
@@ -56,23 +51,10 @@ class AdaptiveSolver(AbstractBinSolver):
 
     def build(self, bin: Bin, structure: Structure) -> AbstractBinMap:
         if isinstance(self.inner, Splitting):
-            return self._split(self.inner, bin, structure)
+            return self.inner.build(bin, structure, self._link)
         if self.phased or self.taylor is not None:
             return RebuiltMap(bin.at(0.5), self.inner, structure)
         return self.inner.build(bin, structure)
-
-    def _split(self, inner: Splitting, bin: Bin, structure: Structure) -> AbstractBinMap:
-        taylor = Taylor(inner.taylor_steps or 1, inner._taylor_order)
-
-        def step(index: Any) -> AbstractBinMap:
-            generator = bin.at((index + 0.5) / self.steps).per_step(1 / self.steps)
-            return self._link(generator, structure, taylor)
-
-        if self.steps == 1:
-            return step(0)
-        steps = jax.vmap(step)(jax.numpy.arange(float(self.steps))) if bin.varies else step(0)
-        sizes = structure.currents, structure.counters, structure.max_counts
-        return Substeps(steps, Lattice(self.steps, *sizes, inner._jump), bin.varies)
 
     def _link(self, generator: Generator, structure: Structure, taylor: Taylor) -> AbstractBinMap:
         measured, groups = generator.measured, None

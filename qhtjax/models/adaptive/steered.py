@@ -59,7 +59,7 @@ class Settings(NamedTuple):
 
 
 class AbstractSteered(eqx.Module):
-    settings: eqx.AbstractVar[Any]
+    """A map or a stage whose last field is `settings`."""
 
 
 def steer(maps: Any, settings: Settings) -> Any:

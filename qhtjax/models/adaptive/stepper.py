@@ -50,14 +50,11 @@ class Limits(NamedTuple):
 class AdaptiveStepper(AbstractStepper):
     """Steps `joint` with the settings that each lane's `controls` choose at the start of a bin."""
 
+    status: Any
     joint: QuantumStepper
     controls: tuple[Wired, ...]
     clock: Clock
     limits: Limits
-
-    @property
-    def status(self) -> Any:  # type: ignore[override]
-        return self.joint.status
 
     @property
     def dtype(self) -> np.dtype:
@@ -115,7 +112,7 @@ class AdaptiveStepper(AbstractStepper):
         """What the general controllers choose, with `step` as the unit of time."""
         structure, wide = self.joint.structure, complex_dtype(self.dtype)
 
-        def one(states: tuple, _: Array) -> Settings:
+        def one(states: tuple, lane: Any) -> Settings:
             amplitudes = [jnp.zeros((), wide)] * structure.counters
             phases = [jnp.zeros((), self.dtype)] * structure.currents
             for each, own in zip(self.controls, states, strict=True):

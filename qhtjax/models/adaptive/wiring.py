@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.models.adaptive.controllers import Seen
+from qhtjax.models.adaptive.controllers import FiniteStateController, Seen
 from qhtjax.models.adaptive.detector import Adaptive, checked_settings, plain_detectors
 from qhtjax.solvers.bin_map import Outcome
 
@@ -21,6 +21,10 @@ class Wired(eqx.Module):
     counted: tuple[bool, ...] = eqx.field(static=True)
     counters: tuple[int, ...] = eqx.field(static=True)
     currents: tuple[int, ...] = eqx.field(static=True)
+
+    @property
+    def finite(self) -> bool:
+        return isinstance(self.controller, FiniteStateController)
 
     def init(self) -> Any:
         """The state of a general controller, in types that its updates will keep."""
