@@ -12,7 +12,7 @@ import scipy.linalg
 from numpy.testing import assert_allclose
 
 import qhtjax as qht
-from qhtjax.operators import destroy, fock, ground, sigma_minus, sigma_x, sigma_z
+from qhtjax.operators import destroy, fock, sigma_minus, sigma_x, sigma_z
 from tests.support import (
     KEY,
     PLUS,
