@@ -27,6 +27,7 @@ class Status(enum.IntEnum):
     LOST_OVERLAP = enum.auto()
     NO_FINITE_ENSEMBLE = enum.auto()
     TOO_MANY_STEPS = enum.auto()
+    TOO_LONG = enum.auto()
     NO_STEADY_STATE = enum.auto()
     BREAKDOWN = enum.auto()
     DIVERGED = enum.auto()
@@ -44,8 +45,11 @@ class Status(enum.IntEnum):
     OUT_OF_COEFFICIENTS = enum.auto()
     BAD_TIME = enum.auto()
     BAD_PROBABILITY = enum.auto()
+    BAD_THRESHOLDS = enum.auto()
     BAD_EFFECT = enum.auto()
     BAD_UNOBSERVED = enum.auto()
+    DIFFERENT_MODES = enum.auto()
+    DIFFERENT_DETECTORS = enum.auto()
     DIFFERENT_CONTROLLERS = enum.auto()
     NOT_AN_ENSEMBLE = enum.auto()
     BAD_KETS = enum.auto()
@@ -97,6 +101,10 @@ _MESSAGES = {
         '`method="ensemble"` needs constant unobserved counters that reset the state (for long '
         "waits between clicks, raise `particles`), or a finite-state controller that keeps it on "
         'an ensemble, with `initial` on that ensemble. Otherwise use `method="particles"`.'
+    ),
+    Status.TOO_LONG: (
+        "`duration` holds too many of the model's fastest oscillations or decays for the quantum "
+        "limit. Check that both use one unit of time. Use a rotating frame, or enable float64."
     ),
     Status.TOO_MANY_STEPS: (
         "The Riccati equation could not be integrated. Check that the rates and the times use one "
@@ -164,12 +172,26 @@ _MESSAGES = {
         "or a function of time."
     ),
     Status.BAD_TIME: "`times` must be finite and at least 0.",
+    Status.BAD_THRESHOLDS: (
+        "A sequential test needs `false_alarm` and `miss` above 0 with a sum below 1, or "
+        "`log_thresholds` of which the first is negative and the second positive."
+    ),
     Status.BAD_PROBABILITY: (
         "Priors must be at least 0 and sum to 1, costs must be positive, and thresholds and "
         "log-likelihoods must not be NaN."
     ),
     Status.BAD_EFFECT: (
         "`final_effect` must be finite, not zero, and have no negative entry or eigenvalue."
+    ),
+    Status.DIFFERENT_DETECTORS: (
+        "The quantum limit is no bound on hypotheses whose detectors differ in kind, efficiency, "
+        "phase, dark rate or local oscillator. Give both the same settings, and put the difference "
+        "into their operators."
+    ),
+    Status.DIFFERENT_MODES: (
+        "Gaussian models have a quantum limit only if `from_quantum` gave both the same modes, "
+        "detectors and initial covariance, and they differ in forces and initial means alone. "
+        "Write others as a `qht.QuantumModel` with enough levels."
     ),
     Status.BAD_UNOBSERVED: (
         "The `unobserved` detectors must make up exactly what the model loses: its `dissipators`, "
