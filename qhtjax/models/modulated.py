@@ -35,10 +35,11 @@ def as_sparse(value: Any) -> AbstractOperator | None:
     shape = getattr(value, "shape", ())
     if len(shape) != 2 or shape[0] != shape[1] or shape[0] <= _ALWAYS_DENSE:
         return None
-    if hasattr(value, "diags") and hasattr(value, "offsets"):
-        return from_column_bands(value.offsets, value.diags)
-    if hasattr(value, "full") and hasattr(value.data, "as_scipy"):
-        value = value.data.as_scipy()
+    for holder in (value, getattr(value, "data", None)):
+        if hasattr(holder, "diags") and hasattr(holder, "offsets"):  # dynamiqs
+            return from_column_bands(holder.offsets, holder.diags)
+        if hasattr(holder, "as_scipy"):  # QuTiP
+            value = holder.as_scipy()
     return from_scipy(value) if scipy.sparse.issparse(value) else None
 
 

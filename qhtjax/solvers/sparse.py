@@ -7,7 +7,7 @@ import abc
 import functools
 import operator
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
@@ -24,6 +24,7 @@ class AbstractOperator(eqx.Module):
     """A square matrix. Operators add, multiply by numbers, and compose with `@`."""
 
     __array_ufunc__ = None  # NumPy leaves `number * self` to us
+    ndim: ClassVar[int] = 2
 
     @property
     @abc.abstractmethod

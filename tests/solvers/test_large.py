@@ -44,31 +44,34 @@ def stepper_of(model, record):
 
 CASES = {
     "lowering": cavity(qht.Homodyne(A, efficiency=0.6, phase=0.4), dissipators=[0.3 * A.T]),
-    "kets": cavity(qht.Heterodyne(A)),
     "quadrature": cavity(qht.Homodyne(A + A.T, efficiency=0.8), dissipators=[4 * A]),
-    "general": cavity(qht.Heterodyne(A + 0.3 * A.T + 0.1 * N, efficiency=0.7)),
+    "kets": cavity(qht.Heterodyne(A + 0.3 * A.T + 0.1 * N)),
     "number and counter": cavity(
         qht.Counter(A, efficiency=0.7, dark_rate=0.1, local_oscillator=0.5j),
         qht.Homodyne(0.5 * N, phase=0.3),
     ),
     "varying": cavity(
-        qht.Homodyne(A, efficiency=0.5, phase=np.arange(4.0)),
+        qht.Homodyne(0.3 * N, efficiency=0.5, phase=np.arange(4.0)),
         hamiltonian=N + qht.Modulated(jnp.cos, A + A.T),
     ),
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["lowering", "kets", *(pytest.param(x, marks=slow) for x in list(CASES)[2:])]
-)
+@slow
+@pytest.mark.parametrize("name", CASES)
 def test_sparse_operators_agree_with_dense_ones(name, monkeypatch):
-    model, record = CASES[name], noise(CASES[name])
-    assert stepper_of(model, record).recipe.kets == (name == "kets")
-    found = qht.filter(model, record, observables=[A])
+    model = CASES[name]
+
+    def run():
+        if name == "lowering":  # one weak current is also drawn in the same way
+            options = {"key": KEY, "dt": 0.02, "duration": 0.08, "save_states": True}
+            return qht.simulate(model, observables=[A], **options)
+        return qht.filter(model, noise(model), observables=[A])
+
+    assert stepper_of(model, noise(model)).recipe.kets == (name == "kets")
+    found = run()
     monkeypatch.setattr(routes, "SMALL", 100)
-    expected = qht.filter(model, record, observables=[A])
-    for field in ("running_log_likelihood", "states", "signals", "expectations"):
-        assert_allclose(getattr(found, field), getattr(expected, field), atol=1e-7)
+    jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-7), found, run())
 
 
 def test_any_pattern_of_zeros_acts_as_its_matrix():
@@ -99,8 +102,9 @@ def test_sparse_input_of_other_libraries_stays_sparse():
         stored = qht.Homodyne(given).operator
         assert stored.offsets == (1,)
         assert_allclose(np.asarray(stored), A)
-    by_column = types.SimpleNamespace(shape=A.shape, offsets=(1,), diags=N.diagonal()[None] ** 0.5)
-    assert_allclose(np.asarray(qht.Modulated(2.0, by_column).operator), A)  # as dynamiqs has it
+    by_column = types.SimpleNamespace(offsets=(1,), diags=N.diagonal()[None] ** 0.5)
+    like_dynamiqs = types.SimpleNamespace(shape=A.shape, data=by_column)
+    assert_allclose(np.asarray(qht.Modulated(2.0, like_dynamiqs).operator), A)
     with pytest.raises(ValueError, match="not Hermitian"):
         cavity(hamiltonian=scipy.sparse.csr_array(1e9 * N + 1e2 * A))
 
@@ -111,6 +115,7 @@ def among_qubits(operator, place, count):
     return scipy.sparse.kron(left, one(2 ** (count - place - 1)), format="csr")
 
 
+@slow
 def test_fourteen_qubits_run_as_kets(float32):
     """They are not coupled, so the one that is watched behaves as it does alone."""
     drive = sum(among_qubits((1 + k / 9) * sigma_x, k, 14) for k in range(14))
@@ -148,15 +153,13 @@ def embedded(detectors, hamiltonian=None):
 FIRST, SECOND = np.kron(sigma_minus, np.eye(2)), np.kron(np.eye(2), sigma_minus)
 PAIR = FIRST + FIRST.T + 0.7 * (FIRST.T @ SECOND + SECOND.T @ FIRST)
 WATCHES = {
-    "counter": [qht.Counter(FIRST, local_oscillator=0.3j)],
     "collective current": [qht.Homodyne(FIRST + 0.5j * SECOND + 0.2 * FIRST.T)],
-    "counter and current": [qht.Counter(FIRST), qht.Homodyne(SECOND)],
+    "counter and current": [qht.Counter(FIRST, local_oscillator=0.3j), qht.Homodyne(SECOND)],
 }
 
 
-@pytest.mark.parametrize(
-    "name", ["counter", *(pytest.param(x, marks=slow) for x in list(WATCHES)[1:])]
-)
+@slow
+@pytest.mark.parametrize("name", WATCHES)
 def test_kets_are_normalised_and_of_second_order(name):
     small, large = embedded(WATCHES[name])
     errors = []
@@ -175,6 +178,7 @@ def test_kets_are_normalised_and_of_second_order(name):
     assert np.log2(errors[0] / errors[1]) > 2.8  # a local error of third order
 
 
+@slow
 def test_the_likelihood_of_counts_on_kets_converges_to_the_exact_one():
     small, large = embedded([qht.Counter(FIRST)])
     counts = np.zeros((64, 80, 1), int)
@@ -228,16 +232,20 @@ def test_drawn_kets_have_the_right_mean_and_stream_back():
 
 @slow
 def test_derivative_through_sparse_operators():
-    def function(drive, efficiency):
-        watched = qht.Homodyne(A, efficiency=efficiency, phase=1.0)
-        model = cavity(watched, hamiltonian=qht.Modulated(drive, A + A.T))
-        return qht.log_likelihood(model, noise(model))
+    """At a drive of 0 and an efficiency of 1, where concrete values would drop their terms."""
 
-    found, step = jax.grad(function, (0, 1))(0.0, 1.0), 1e-4
-    drives = function(step, 0.99999999) - function(-step, 0.99999999)
-    assert found[0] == approx(drives / 2 / step, rel=1e-5)
-    losses = function(0.0, 0.99999999) - function(0.0, 0.99999999 - step)
-    assert found[1] == approx(losses / step, rel=1e-3)
+    @jax.jit
+    def both(point):
+        def function(point):
+            watched = qht.Homodyne(A, efficiency=point[1], phase=1.0)
+            model = cavity(watched, hamiltonian=qht.Modulated(point[0], A + A.T))
+            return qht.log_likelihood(model, noise(model), throw=False)
+
+        return jax.jvp(function, (point,), (direction,))
+
+    start, direction = np.array([0.0, 1.0]), np.array([3.0, -1.0])
+    (first, slope), (second, later) = both(start), both(start + 1e-3 * direction)
+    assert (slope + later) / 2 == approx((second - first) / 1e-3, rel=1e-5)
 
 
 def test_a_buried_level_returns_and_a_strong_bin_is_a_mixture(float32):

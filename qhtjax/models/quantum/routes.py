@@ -17,7 +17,7 @@ from qhtjax.models.quantum import planning
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, check_size
 from qhtjax.models.quantum.large import planning as large
 from qhtjax.models.quantum.large.stepper import LargeStepper
-from qhtjax.models.quantum.large.structure import commute, has_unfed_level, matrices
+from qhtjax.models.quantum.large.structure import commute, has_unfed_level, is_understood, matrices
 from qhtjax.models.quantum.large.timeline import is_known
 from qhtjax.models.quantum.planning import TABULATED, Request
 from qhtjax.models.quantum.stepper import KetMemory, Memory
@@ -135,6 +135,8 @@ def _plan_sparse(request: Request) -> LargeStepper | None:
     kets &= len(equation.detectors) <= 1 and not equation.counters
     table = dimension <= TABULATED and not equation.varies
     parts = [part for operator in equation.operators for part in matrices(operator)]
+    if not all(is_understood(each.operator) for each in equation.current_detectors):
+        return None
     if not kets and any(isinstance(part, Dense) for part in parts):
         return None
     if (

@@ -216,7 +216,8 @@ class QuantumStepper(AbstractStepper):
         if self.leaks is not None and state.leaked is not None:
             weight = coordinates.trace(vector)
             leaving = rows.component(self.leaks(vector), 0) / jnp.where(weight > 0, weight, 1)
-            state = state._replace(leaked=state.leaked + jax.lax.stop_gradient(leaving))
+            leaked = truncation.add_leak(state.leaked, leaving, self.leaks.entries)
+            state = state._replace(leaked=leaked)
         vector, log = (self.maps or shared).absorb(vector, outcome)
         return state._replace(vector=rows.conform(vector, state.vector)), scale + log
 

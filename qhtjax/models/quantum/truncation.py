@@ -7,7 +7,9 @@ carried above the top. On a heated oscillator, ln Λ moves by about as much.
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import terms
@@ -37,6 +39,12 @@ def as_truncated(value: Any, dimension: int) -> Truncated:
             "boolean mask over the levels, and cannot be traced."
         )
     return tuple(sorted({int(level) % dimension for level in levels})) or False
+
+
+def add_leak(leaked: Array, leaving: Array, rates: Array) -> Array:
+    """`leaked` after a bin. What is only rounding beside the `rates` must not add up."""
+    rounding = jnp.finfo(leaving.dtype).eps * jnp.abs(rates).max()
+    return leaked + jax.lax.stop_gradient(jnp.maximum(leaving - rounding, 0))
 
 
 def status(leaked: Any) -> Any:

@@ -36,7 +36,8 @@ class Series:
     """How a detector of currents is measured.
 
     Attributes:
-        degree: Of its Kraus series.
+        normal: Whether its operator may be normal.
+        degree: Of its Kraus series, or 0 if it is measured in an eigenbasis.
         complete: Whether the terms left out are known not to matter in any state.
         decay: The polynomial for A, if that is applied to kets.
     """

@@ -23,12 +23,13 @@ _RARE = 1e-7  # a chance in one bin that changes no result
 
 
 class Bounds(NamedTuple):
-    """What holds for any state. `signal`, `clicks`, `strong` and `fed` are as in `Survey`.
+    """What holds for any state. `signal`, `clicks` and `fed` are as in `Survey`.
 
     Attributes:
         flow: The size that the step's polynomial must cover.
         quanta: For each detector of currents, a bound on the mean number that it takes.
         decays: For each of them, the size of the exponent of its A.
+        strong: For each of them, `is_strong`.
     """
 
     flow: Size
@@ -45,8 +46,6 @@ def bounds(generator: SparseGenerator, recipe: Recipe) -> Bounds:
     zero = jnp.zeros((), generator.hamiltonian.diagonal.real.dtype)
     sizes = [recipe.size(flow) for flow in recipe.flows(generator)]
     norms = [detector.measured.norm for detector in generator.currents]
-    pairs = zip(generator.currents, recipe.series, strict=True)
-    strong = [is_strong(detector) for detector, series in pairs if series.normal]
     links = [generator.hamiltonian, *generator.jumps, *(x.dagger @ x for x in generator.jumps)]
     return Bounds(
         flow=Size(*(jnp.stack(each).max() for each in zip(*sizes, strict=True))),
@@ -54,7 +53,7 @@ def bounds(generator: SparseGenerator, recipe: Recipe) -> Bounds:
         decays=[Size.of(half_decay(detector.measured), 1) for detector in generator.currents],
         signal=2 * jnp.stack([zero, *norms]).max(),
         clicks=total([zero, *(counter.rate.norm for counter in generator.counters)]),
-        strong=jnp.asarray(strong, bool).any(),
+        strong=jnp.asarray(list(map(is_strong, generator.currents)), bool),
         fed=total([(x - Banded.from_diagonal(x.diagonal)).dagger.column_sums for x in links]) > 0,
     )
 

@@ -83,7 +83,7 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
         initial=request.initial,
         clock=clock,
         status=status,
-        strong=bounds.strong,
+        strong=bounds.strong & np.array([not each.degree for each in recipe.series], bool),
         unfed=unfed,
         leaks=truncation.leak_rates(peak, clock, dtype, request.truncated),
         block=block,
@@ -107,10 +107,10 @@ def _outline(equation: MasterEquation, kets: bool) -> Recipe:
     """As much of the recipe as does not depend on sizes."""
     detectors, clashes = equation.current_detectors, structure.clashes(equation)
     edges = itertools.accumulate((len(detector.kinds) for detector in detectors), initial=0)
-    series = []
-    for number, (first, stop) in enumerate(itertools.pairwise(edges)):
-        diagonal = all(map(is_diagonal, structure.matrices(detectors[number].operator)))
-        series.append(Series(range(first, stop), diagonal or number not in clashes[number]))
+    series = [
+        Series(range(*pair), structure.may_be_normal(detector.operator))
+        for detector, pair in zip(detectors, itertools.pairwise(edges), strict=True)
+    ]
     tabulate = equation.dimension <= _TABULATED and not equation.varies
     return Recipe(kets, tabulate, tuple(series), len(equation.counters), clashes)
 

@@ -151,7 +151,7 @@ class LargeStepper(AbstractStepper):
             after, log, _ = self._run(shared, state.state, outcome)
         leaked = state.leaked
         if self.leaks is not None:
-            leaked += self.leaks @ jax.lax.stop_gradient(forms.masses(after))
+            leaked = truncation.add_leak(leaked, self.leaks @ forms.masses(after), self.leaks)
         return state._replace(state=after, leaked=leaked), log
 
     def draw(self, shared: Array, state: LargeState, noise: Noise) -> Outcome:
@@ -201,7 +201,7 @@ class LargeStepper(AbstractStepper):
     def review(self, state: LargeState, drawn: bool) -> Array:
         visited = jnp.nan_to_num(jax.lax.stop_gradient(state.visited)).sum(1)
         typical = visited / visited.sum()
-        refused = drawn & self.strong & (is_differentiated(state.visited) > 0)
+        refused = drawn & self.strong.any() & (is_differentiated(state.visited) > 0)
         return worst(
             self.profile.status(typical, self.recipe, self.solver.tolerance),
             flag(Status.STRONG_DERIVATIVE, refused),

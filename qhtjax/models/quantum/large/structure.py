@@ -61,6 +61,18 @@ def stored(operator: Any) -> AbstractOperator:
     return total([part.map(lambda values: np.ones(values.shape)) for part in matrices(operator)])
 
 
+def is_understood(operator: Any) -> bool:
+    """Whether it is known if `operator` is normal: it has one band, or one concrete term."""
+    parts = matrices(operator)
+    return is_shift(stored(operator)) or (len(parts) == 1 and is_concrete(parts))
+
+
+def may_be_normal(operator: Any) -> bool:
+    if is_shift(pattern := stored(operator)):
+        return pattern.offsets == (0,)  # type: ignore[attr-defined]
+    return not is_understood(operator) or commute(operator, operator, adjoint=True)
+
+
 def highest_power(operator: Any, most: int) -> int:
     """The highest power of `operator` that its pattern leaves non-zero, or `most + 1` if higher."""
     parts = matrices(operator)
