@@ -24,6 +24,7 @@ class Status(enum.IntEnum):
     STRONG_DERIVATIVE = enum.auto()
     NOT_CONVERGED = enum.auto()
     TOO_FEW_PARTICLES = enum.auto()
+    DEGENERATE_WEIGHTS = enum.auto()
     LOST_OVERLAP = enum.auto()
     NO_FINITE_ENSEMBLE = enum.auto()
     TOO_MANY_STEPS = enum.auto()
@@ -88,6 +89,11 @@ _MESSAGES = {
         "Rounding would spoil this result. Enable float64, or shorten `duration` if the "
         "hypotheses share a mode that is undamped or unstable. If they are almost the same, or "
         "the threshold is at the edge of the range of ln Λ, use `qht.error_probabilities`."
+    ),
+    Status.DEGENERATE_WEIGHTS: (
+        "A few tilted records carry all the weight, so no error bar can be trusted. Use more "
+        "`trajectories`, or a smaller `dt` if one bin nearly tells the hypotheses apart. A moment "
+        "at an `s` outside [0, 1] may be infinite."
     ),
     Status.TOO_FEW_PARTICLES: (
         "A few particles carry all the weight, so the result and its error bar cannot be trusted. "
