@@ -1,0 +1,1 @@
+"""Composite hypotheses, as weighted mixtures of models."""
