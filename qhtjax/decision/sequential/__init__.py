@@ -1,0 +1,1 @@
+"""Wald's sequential test, which stops as soon as the evidence is enough."""

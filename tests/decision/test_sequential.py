@@ -1,0 +1,113 @@
+import jax
+import numpy as np
+import pytest
+import scipy.special
+
+import qhtjax as qht
+from tests.support import KEY, approx, atom
+
+OVERSHOOT = -scipy.special.zeta(0.5) / np.sqrt(2 * np.pi)  # of a Gaussian walk, in its steps
+RUN = {"key": KEY, "trajectories": 8000}
+
+
+def level(signal):
+    return qht.MarkovModel(rates=[[0]], initial=[1], signals=[signal])
+
+
+PAIR = level(-1), level(1)  # ln Λ = 2Y
+
+
+def within(estimate, expected, sigmas=4, bias=0.0):
+    return np.all(abs(estimate.value - expected) < sigmas * estimate.standard_error + bias)
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e9])
+def test_constant_signals_meet_walds_formulas(unit):
+    dt = 0.0025
+    threshold = np.log(9999) - OVERSHOOT * 2 * dt**0.5
+    result = qht.sequential_errors(
+        *(level(x * unit**0.5) for x in (-1, 1)),
+        **RUN,
+        dt=dt / unit,
+        duration=1e4 / unit,
+        log_thresholds=(-threshold, threshold),
+        sampler="tilted",
+    )
+    assert within(result.false_alarm, 1e-4) and within(result.miss, 1e-4)
+    assert result.miss.standard_error < 3e-7 and not result.undecided.value.any()
+    assert within(result.stopping_time, 9.208398 / 2 / unit)
+
+
+@pytest.mark.slow
+def test_any_current_errs_as_its_thresholds_say():
+    result = qht.sequential_errors(
+        atom(1.0, phase=np.pi / 2),
+        atom(3.0, phase=np.pi / 2),
+        **RUN,
+        dt=0.01,
+        duration=1000,
+        log_thresholds=(-1, 1),
+    )
+    # The signals differ by at most 4, which bounds the overshoot.
+    most, least = (1 / (1 + np.exp(1 + x)) for x in (0, OVERSHOOT * 0.4))
+    for error in (result.false_alarm, result.miss):
+        assert least < error.low and error.low < most
+
+
+def test_packing_the_survivors_changes_no_trajectory():
+    rule, run = {"false_alarm": 0.1, "miss": 0.02}, {"dt": 0.02, "duration": 1.5}
+    record = qht.simulate(PAIR[0], **RUN, **run).record
+    ratios = 2 * np.cumsum(record.increments[..., 0], 1)
+    ends = (ratios >= np.log(0.98 / 0.1)) | (ratios <= np.log(0.02 / 0.9))
+    bins = np.where(ends.any(1), ends.argmax(1) + 1, 75)
+    decisions = np.where(ends.any(1), ratios[np.arange(8000), bins - 1] > 0, -1)
+
+    found = qht.sequential_test(*PAIR, record, **rule)
+    np.testing.assert_array_equal(found.hypothesis, decisions)
+    np.testing.assert_allclose(found.time, 0.02 * bins)
+    for chunk in (None, 1000):
+        result = qht.sequential_errors(*PAIR, **RUN, **run, **rule, chunk_size=chunk)
+        assert result.false_alarm.value == approx(np.mean(decisions == 1))
+        assert result.undecided.value[0] == approx(np.mean(decisions == -1))
+        assert result.stopping_time.value[0] == approx(0.02 * bins.mean())
+        error = 0.02 * bins.std(ddof=1) / 8000**0.5
+        assert result.stopping_time.standard_error[0] == approx(error)
+        running = [np.mean((0.02 * bins > t + 1e-9) | (decisions < 0)) for t in result.times]
+        np.testing.assert_allclose(result.running.value[0], running)
+
+
+def test_a_stream_keeps_its_first_decision():
+    counts = [0] * 17 + [3] * 8
+    test = qht.sequential_stream(*qht.scenarios.blinking_emitter(), dt=1e-6, false_alarm=0.01)
+    state, seen = test.init(), []
+    for piece in np.reshape(counts, (5, 5)):
+        state = test.update(state, qht.Record(dt=1e-6, counts=piece))
+        seen.append((int(state.decision.hypothesis), int(state.decision.bins)))
+    assert seen == [(-1, 5), (-1, 10), (-1, 15), (1, 16), (1, 16)]
+    assert state.decision.time == approx(16e-6) and state.filters[0].bins == 25
+
+
+@pytest.mark.parametrize(
+    "options, message",
+    [
+        ({}, "Give either"),
+        ({"miss": 0.1, "log_thresholds": (-1, 1)}, "Give either"),
+        ({"false_alarm": 0.6}, "sum below 1"),
+        ({"false_alarm": 0}, "above 0"),
+        ({"log_thresholds": (1, 2)}, "first is negative"),
+        ({"log_thresholds": 3}, "two numbers"),
+        ({"false_alarm": 0.1, "sampler": "fast"}, "`sampler`"),
+    ],
+)
+def test_bad_rules_are_refused(options, message):
+    with pytest.raises(ValueError, match=message):
+        qht.sequential_errors(*PAIR, **RUN, dt=0.1, duration=1, **options)
+
+
+def test_a_derivative_is_refused():
+    def time(upper):
+        options = {"dt": 0.1, "duration": 1, "log_thresholds": (-1.0, upper)}
+        return qht.sequential_errors(*PAIR, **RUN, **options).stopping_time.value[0]
+
+    with pytest.raises(ValueError, match="wrong zero"):
+        jax.grad(time)(1.0)
