@@ -1,4 +1,4 @@
-"""The moment function of ln Λ for Gaussian models, and the bounds that it sets on the errors."""
+"""The moment function of ln Λ, and the bounds that it sets on the errors."""
 
 import math
 from typing import Any
@@ -6,14 +6,18 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from qhtjax.decision.errors import check_threshold
+from qhtjax.decision.errors import check_threshold, is_zero
 from qhtjax.decision.minimum import minimise, parabola, stencil
 from qhtjax.decision.moments import Moment, Pair, gaussian_pair
+from qhtjax.decision.tilted_moments import Least, late_span, sample_least, sample_moments
+from qhtjax.decision.weighted import check_confidence, is_exact, plan_sampler
 from qhtjax.engine.estimates import Estimate
-from qhtjax.models.gaussian.model import GaussianModel
-from qhtjax.status import worst
+from qhtjax.inference.linear import Precision
+from qhtjax.models.interface import AbstractModel
+from qhtjax.status import Status, conclude, flag, worst
 from qhtjax.tracing import array_module, as_inexact, compiled, is_concrete
 
 LARGEST_THRESHOLD = 1e15  # stands in for infinity
@@ -27,10 +31,12 @@ class Chernoff(eqx.Module):
         exponent: `-min μ(s)`.
         rate: The limit of `exponent/duration` on long records, or `None` if a model depends on
             time. It is infinite if the exponent outgrows the duration, and NaN if rounding hides
-            the limit.
+            the limit. A sampled rate is measured over the second half of the record.
         false_alarm: The best bound `exp[μ(s) - sγ]` at the log threshold γ, for s in [0, 1].
         miss: The best bound `exp[μ(s) + (1 - s)γ]`.
         bayes_error: The bound on their mean, for the priors that the threshold implies.
+        exponent_error, rate_error: Standard errors, which are 0 for an exact result.
+        bound_error: The relative standard error of the three bounds.
     """
 
     s: Array
@@ -39,6 +45,9 @@ class Chernoff(eqx.Module):
     false_alarm: Array
     miss: Array
     bayes_error: Array
+    exponent_error: Array
+    rate_error: Array
+    bound_error: Array
 
 
 def certain(value: Array) -> Estimate:
@@ -46,11 +55,32 @@ def certain(value: Array) -> Estimate:
     return Estimate(value, jnp.zeros_like(value), value, value)
 
 
-def log_moment(h0: GaussianModel, h1: GaussianModel, s: Any, *, duration: float) -> Estimate:
-    """`μ(s) = ln E[Λ^s | h0]` on a continuous record (Eq. 69), for a real s or an array of them.
+def finish(precision: Precision, value: Any, status: Any, throw: bool) -> Any:
+    """An exact result in the user's precision."""
+    return precision.finish(conclude(value, status, throw), np.int32(Status.OK))
 
-    Outside [0, 1] the moment may diverge, and μ is then infinite. Arrays over bins are taken as
-    equal bins over `duration`.
+
+def log_moment(
+    h0: AbstractModel,
+    h1: AbstractModel,
+    s: Any,
+    *,
+    duration: float,
+    key: Any = None,
+    dt: Any = None,
+    trajectories: int | None = None,
+    confidence: float = 0.95,
+    solver: Any = None,
+    throw: bool = True,
+    progress: bool = True,
+) -> Estimate:
+    """`μ(s) = ln E[Λ^s | h0]` (Eq. 69), for a real s or an array of them.
+
+    With `key`, `dt` and `trajectories` it is sampled on binned records of any two models, in one
+    tilted run for each s. The other options are those of `error_probabilities`.
+
+    Without them it is exact, for two Gaussian models and a continuous record. Outside [0, 1] the
+    moment may diverge, and μ is then infinite. Arrays over bins are equal bins over `duration`.
 
     >>> import qhtjax as qht
     >>> round(log_moment(*qht.scenarios.force_detection(), 0.5, duration=10).value.item(), 6)
@@ -59,9 +89,17 @@ def log_moment(h0: GaussianModel, h1: GaussianModel, s: Any, *, duration: float)
     s = as_inexact(s, "`s`")
     if jnp.iscomplexobj(s) or (is_concrete(s) and not array_module(s).isfinite(s).all()):
         raise ValueError("`s` must be real and finite.")
+    confidence = check_confidence(confidence)
+    if not is_exact(h0, h1, "log_moment", key, dt, trajectories):
+        options: dict[str, Any] = {"solver": solver, "throw": throw, "progress": progress}
+        sampler, status = plan_sampler(
+            h0, h1, key=key, dt=dt, duration=duration, trajectories=trajectories, **options
+        )
+        estimate, found = sample_moments(sampler, key, s, confidence)
+        return conclude(estimate, worst(status, found), throw)
     with gaussian_pair(h0, h1, duration, "log_moment", s) as (pair, status, precision):
         value, found = compiled(_log_moment)(pair, array_module(s).asarray(s, precision.working))
-        value = precision.finish(value, worst(status, found))
+        value = finish(precision, value, worst(status, found), throw)
     return certain(value)
 
 
@@ -74,12 +112,22 @@ def _log_moment(pair: Pair, s: Array) -> tuple[Array, Array]:
 
 
 def chernoff(
-    h0: GaussianModel, h1: GaussianModel, *, duration: float, log_threshold: Any = 0.0
+    h0: AbstractModel,
+    h1: AbstractModel,
+    *,
+    duration: float,
+    log_threshold: Any = 0.0,
+    key: Any = None,
+    dt: Any = None,
+    trajectories: int | None = None,
+    solver: Any = None,
+    throw: bool = True,
+    progress: bool = True,
 ) -> Chernoff:
     """The Chernoff bounds (Eqs. 67-68) on deciding for h1 when `ln Λ ≥ log_threshold`.
 
-    They are for a continuous record. For constant models the cost grows as the logarithm of
-    `duration`. Arrays over bins are taken as equal bins over `duration`.
+    They are sampled or exact, as `log_moment` is. For constant Gaussian models the cost of the
+    exact ones grows as the logarithm of `duration`.
 
     >>> import qhtjax as qht
     >>> bounds = chernoff(*qht.scenarios.force_detection(), duration=1000)
@@ -87,10 +135,43 @@ def chernoff(
     (23.9573, 0.023989)
     """
     threshold, valid = check_threshold(log_threshold)
+    if not is_exact(h0, h1, "chernoff", key, dt, trajectories):
+        options: dict[str, Any] = {"solver": solver, "throw": throw, "progress": progress}
+        sampler, status = plan_sampler(
+            h0, h1, key=key, dt=dt, duration=duration, trajectories=trajectories, **options
+        )
+        least, growth, found = sample_least(sampler, key, 0.0)
+        bound, other = least, found
+        if not is_zero(threshold):
+            bound, _, other = sample_least(sampler, key, threshold)
+        threshold = array_module(threshold).asarray(threshold, least.s.dtype)
+        span = late_span(sampler, dt)
+        bounds, trusted = compiled(_sampled)(least, growth, bound, threshold, span)
+        return conclude(bounds, worst(status, valid, found, other, trusted), throw)
     with gaussian_pair(h0, h1, duration, "chernoff", threshold) as (pair, status, precision):
         threshold = array_module(threshold).asarray(threshold, precision.working)
         bounds, found = compiled(_chernoff)(pair, threshold)
-        return precision.finish(bounds, worst(status, valid, found))
+        return finish(precision, bounds, worst(status, valid, found), throw)
+
+
+def _sampled(
+    least: Least, growth: Least, bound: Least, threshold: Array, span: Array
+) -> tuple[Chernoff, Array]:
+    exponent, rate = jnp.maximum(-least.value, 0), -growth.value / span
+    errors = least.error, growth.error / span, bound.error
+    bounds = Chernoff(least.s, exponent, rate, *_bounds(bound.value, threshold), *errors)
+    return bounds, flag(
+        Status.DEGENERATE_WEIGHTS, ~(least.trusted & growth.trusted & bound.trusted)
+    )
+
+
+def _bounds(least: Array, threshold: Array) -> tuple[Array, Array, Array]:
+    """On false alarms, misses and the Bayes error, given the least `μ(s) - s·threshold`."""
+    threshold = jnp.clip(threshold, -LARGEST_THRESHOLD, LARGEST_THRESHOLD)
+    log_false_alarm = jnp.minimum(least, jnp.minimum(0, -threshold))  # at s = 0 and 1, μ ≤ 0
+    # The Bayes error is E₀[min(π₀, π₁Λ)], which is at most π₀ times the bound on false alarms.
+    bayes_error = jnp.exp(log_false_alarm + jax.nn.log_sigmoid(threshold))
+    return jnp.exp(log_false_alarm), jnp.exp(log_false_alarm + threshold), bayes_error
 
 
 def _chernoff(pair: Pair, threshold: Array) -> tuple[Chernoff, Array]:
@@ -105,14 +186,8 @@ def _chernoff(pair: Pair, threshold: Array) -> tuple[Chernoff, Array]:
     rate = None
     if not pair.varies:
         rate = jnp.where(settled, depths[2] / horizon, otherwise)
-    # At s = 0 and s = 1, μ is 0.
-    log_false_alarm = jnp.minimum(-depths[1], jnp.minimum(0, -threshold))
-    log_miss = log_false_alarm + threshold
-    # The Bayes error is E₀[min(π₀, π₁Λ)], which is at most π₀ times the bound on false alarms.
-    bayes_error = jnp.exp(log_false_alarm + jax.nn.log_sigmoid(threshold))
-    bounds = Chernoff(
-        s[0], depths[0], rate, jnp.exp(log_false_alarm), jnp.exp(log_miss), bayes_error
-    )
+    errors = [jnp.zeros_like(threshold)] * 3
+    bounds = Chernoff(s[0], depths[0], rate, *_bounds(-depths[1], threshold), *errors)
     return bounds, pair.status(jax.tree.map(lambda x: x[:2], moments))
 
 

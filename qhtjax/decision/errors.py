@@ -9,6 +9,8 @@ import numpy as np
 from jax import Array
 
 from qhtjax.decision.estimates import proportion, weighted_sum
+from qhtjax.decision.rare import rare_errors, threshold_for
+from qhtjax.decision.weighted import check_confidence, default_spacing, sampler_of
 from qhtjax.engine.chunks import progress_bar
 from qhtjax.engine.estimates import Estimate
 from qhtjax.engine.kernel import choose_backend
@@ -71,6 +73,7 @@ def error_probabilities(
     trajectories: int,
     log_threshold: Any = 0.0,
     sampler: str = "direct",
+    false_alarm: float | None = None,
     confidence: float = 0.95,
     save_every: int | None = None,
     roc_thresholds: Any = None,
@@ -87,6 +90,10 @@ def error_probabilities(
 
     Args:
         trajectories: How many to simulate for each hypothesis.
+        sampler: "direct" counts errors. "tilted" weights and resamples records near the threshold,
+            which reaches errors of 1e-12 and below, and keeps a few numbers for each trajectory.
+        false_alarm: For the tilted sampler, in place of `log_threshold`: a first run finds the
+            Neyman-Pearson threshold for this rate, and a second one its errors.
         confidence: The level of the intervals from `.low` to `.high`.
         save_every: The bins between the times in `.over_time`. By default it has 20 to 40 times.
         roc_thresholds: The thresholds on ln Λ for `.roc`. By default, 2047 from -1e4 to 1e4.
@@ -104,10 +111,9 @@ def error_probabilities(
     """
     check_testable(h0, h1)
     check_key(key)
-    if sampler != "direct":
-        raise ValueError(f'`sampler` must be "direct", not {sampler!r}.')
-    if python_number(confidence, "confidence") >= 1:
-        raise ValueError(f"`confidence` must lie between 0 and 1, not {confidence}.")
+    _check_sampler(sampler, backend, chunk_size, false_alarm, log_threshold)
+    rate = None if false_alarm is None else check_false_alarm(false_alarm)
+    confidence = check_confidence(confidence)
     count = python_integer(trajectories, "trajectories")
     if count > MOST_TRAJECTORIES:
         raise ValueError(
@@ -116,7 +122,7 @@ def error_probabilities(
     chunk = None if chunk_size is None else python_integer(chunk_size, "chunk_size")
     clock = Clock.covering(duration, dt)
     schedule = schedule_for(
-        clock, _default_spacing(int(clock.bins)) if save_every is None else save_every
+        clock, default_spacing(int(clock.bins)) if save_every is None else save_every
     )
     steppers, planned = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
     backend = choose_backend(backend, steppers)
@@ -124,20 +130,24 @@ def error_probabilities(
     if throw and is_concrete(valid):
         enforce(None, valid)
 
-    with progress_bar(2 * count, progress and on_host(steppers, key, test)) as bar:
-        options: dict[str, Any] = {
-            "chunk": chunk,
-            "backend": backend,
-            "progress": bar,
-            "throw": throw,
-        }
-        tallies = [
-            count_errors(steppers, truth, schedule, key, test, count, **options) for truth in (0, 1)
-        ]
-    status = worst(planned, valid, *(tally.status for tally in tallies))
-    estimates = run_once(
-        _estimate, tallies, test, np.array(count, steppers[0].dtype), float(confidence)
-    )
+    if sampler == "direct":
+        options: dict[str, Any] = {"chunk": chunk, "backend": backend, "throw": throw}
+        with progress_bar(2 * count, progress and on_host(steppers, key, test)) as bar:
+            tallies = [
+                count_errors(steppers, truth, schedule, key, test, count, progress=bar, **options)
+                for truth in (0, 1)
+            ]
+        status = worst(planned, valid, *(tally.status for tally in tallies))
+        trials = np.array(count, steppers[0].dtype)
+        estimates = run_once(_estimate, tallies, test, trials, confidence)
+    else:
+        tilted = sampler_of(h0, steppers, schedule, count, progress)
+        if rate is not None:
+            search, key = jax.random.split(key)
+            threshold, found = threshold_for(tilted, search, rate, confidence)
+            test, valid = Test(threshold, test.others), worst(valid, found)
+        estimates, found = rare_errors(tilted, key, test, confidence)
+        status = worst(planned, valid, found)
     final, by_time, by_threshold = conclude(estimates, status, throw)
     return ErrorProbabilities(
         *final,
@@ -146,6 +156,36 @@ def error_probabilities(
         log_threshold=test.log_threshold,
         status=status,
     )  # type: ignore[misc]
+
+
+def _check_sampler(
+    sampler: str, backend: str, chunk_size: Any, false_alarm: Any, log_threshold: Any
+) -> None:
+    if sampler not in ("direct", "tilted"):
+        raise ValueError(f'`sampler` must be "direct" or "tilted", not {sampler!r}.')
+    if sampler == "tilted" and (backend == "kernel" or chunk_size is not None):
+        raise ValueError(
+            "The tilted `sampler` resamples whole populations, so it takes neither "
+            '`backend="kernel"` nor a `chunk_size`. Leave those out.'
+        )
+    if false_alarm is not None and sampler == "direct":
+        raise ValueError(
+            '`false_alarm` needs `sampler="tilted"`. For the direct sampler, pass the result to '
+            "`qht.neyman_pearson_threshold`."
+        )
+    if false_alarm is not None and not is_zero(log_threshold):
+        raise ValueError("`false_alarm` sets the threshold, so give either it or `log_threshold`.")
+
+
+def is_zero(threshold: Any) -> bool:
+    """Whether `threshold` is known now to be the default."""
+    return is_concrete(threshold) and np.array_equal(threshold, 0)
+
+
+def check_false_alarm(false_alarm: Any) -> float:
+    if python_number(false_alarm, "false_alarm") >= 1:
+        raise ValueError(f"`false_alarm` must lie between 0 and 1, not {false_alarm}.")
+    return float(false_alarm)
 
 
 def check_threshold(log_threshold: Any) -> tuple[Any, Any]:
@@ -166,12 +206,6 @@ def _test(log_threshold: Any, roc_thresholds: Any, dtype: Any) -> tuple[Test, An
     xp = array_module(others)
     valid = worst(valid, flag(Status.BAD_PROBABILITY, xp.isnan(others).any()))
     return Test(threshold.astype(dtype), xp.sort(others).astype(dtype)), valid
-
-
-def _default_spacing(bins: int) -> int:
-    """An even spacing that divides `bins` if there is one, since those run fastest."""
-    spacings = [bins // parts for parts in range(20, 41) if bins % parts == 0]
-    return min(spacings, key=lambda spacing: spacing % 2, default=max(1, bins // 40 * 2))
 
 
 def _estimate(tallies: list[Tally], test: Test, trials: Array, confidence: float) -> Any:

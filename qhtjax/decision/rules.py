@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.decision.errors import ErrorProbabilities, check_threshold
+from qhtjax.decision.errors import ErrorProbabilities, check_false_alarm, check_threshold
 from qhtjax.decision.likelihood_ratio import Trials, check_priors, log_likelihood_ratio, weigh
 from qhtjax.models.interface import AbstractModel
-from qhtjax.status import Status, enforce, flag, python_number, worst
+from qhtjax.status import Status, enforce, flag, worst
 from qhtjax.tracing import array_module, as_inexact, forbid_derivative, is_concrete
 
 
@@ -88,14 +88,14 @@ def neyman_pearson_threshold(errors: ErrorProbabilities, *, false_alarm: float) 
 
     It goes by the top of the confidence interval, so the rate holds despite the sampling error.
     """
-    rate = python_number(false_alarm, "false_alarm")
-    if rate >= 1:
-        raise ValueError(f"`false_alarm` must lie between 0 and 1, not {false_alarm}.")
-    allowed = errors.roc.false_alarm.high <= rate
+    rate = check_false_alarm(false_alarm)
+    alarms = errors.roc.false_alarm
+    allowed = (alarms.high <= rate) & (alarms.value <= rate)  # which an untrusted NaN is not
     threshold = errors.roc.log_thresholds[allowed.argmax()]
     message = (
         f"No threshold on the ROC curve is known to keep false alarms below {rate:g}. Use at least "
-        f"{20 / rate:.0e} trajectories, and if you set `roc_thresholds`, higher ones."
+        f"{20 / rate:.0e} trajectories, and if you set `roc_thresholds`, higher ones. Or give "
+        '`qht.error_probabilities` that `false_alarm`, with `sampler="tilted"`.'
     )
     if not is_concrete(allowed):
         return eqx.error_if(threshold, ~allowed.any(), message)

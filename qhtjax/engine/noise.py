@@ -14,13 +14,14 @@ from jax import Array
 
 from qhtjax.models.interface import NoiseShape
 from qhtjax.solvers.bin_map import Noise
-from qhtjax.tracing import sqrt
+from qhtjax.tracing import once, sqrt
 
 Words = tuple[Array, Array]
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _FIRST = np.uint32(0)
 _UNIFORMS, _SUBSTEP_SHIFT = 1 << 15, 16  # where the kind of draw and the sub-step sit in a counter
+_COIN = 1 << 14
 
 
 class Count(NamedTuple):
@@ -73,6 +74,12 @@ def trajectory_keys(key: Array, hypothesis: Any, trajectories: Count) -> Words:
 def uniform(word: Array, dtype: Any) -> Array:
     """A value in (0, 1] that keeps its 31 bits near 0, where rare events are decided."""
     return ((word >> np.uint32(1)).astype(jnp.int32).astype(dtype) + 0.5) * 2.0**-31
+
+
+def coin(keys: Words, bin: Array, chances: Array) -> Array:
+    """`True` with these `chances`, independently of the noise that steppers get."""
+    word = threefry(keys, (bin.astype(np.uint32), np.uint32(_COIN)))[0]
+    return once(uniform(word, chances.dtype) <= chances)
 
 
 def normal_pair(words: Words, dtype: Any) -> tuple[Array, Array]:

@@ -216,7 +216,7 @@ class AbstractModel(eqx.Module):
     @property
     def hidden_points(self) -> Any:
         """The value of a hidden classical process in each of its cells, if it has cells."""
-        return getattr(getattr(self, "hidden", self), "points", None)
+        return None
 
     @property
     def channels(self) -> tuple[int, int]:

@@ -329,7 +329,7 @@ def test_the_notebook_runs(float32, capsys):
 @pytest.mark.parametrize(
     "call, message",
     [
-        (lambda: qht.chernoff(atom(1.0), atom(2.0), duration=1), "needs a `qht.GaussianModel`"),
+        (lambda: qht.chernoff(atom(1.0), atom(2.0), duration=1), "needs all of `key`"),
         (lambda: exact(scalar(), atom(2.0), duration=1), "needs a `qht.GaussianModel`"),
         (lambda: exact(scalar(), scalar(observation=[[1], [1]]), duration=1), "channels"),
         (lambda: qht.chernoff(*FORCE, duration=-1), "positive"),

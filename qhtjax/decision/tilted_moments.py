@@ -1,0 +1,87 @@
+"""μ(s) and its least value, from tilted records."""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.decision.weighted import is_trusted, log_mean, standard_error, with_interval
+from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.resampling import log_sum, normalise
+from qhtjax.engine.tilted.cloud import Cloud
+from qhtjax.engine.tilted.pilot import Aim, bisect
+from qhtjax.engine.tilted.population import Population, halfway
+from qhtjax.engine.tilted.sampler import Sampler
+from qhtjax.engine.tuning import on_host
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import compiled
+
+
+class Least(NamedTuple):
+    """The least `value` of a function of s in [0, 1], and its standard error."""
+
+    s: Array
+    value: Array
+    error: Array
+    trusted: Array
+
+
+def late_span(sampler: Sampler, dt: float) -> Any:
+    """The time from a population's `middle` cloud to its `final` one."""
+    edges = sampler.edges
+    return np.array((edges[-1] - edges[halfway(edges)]) * float(dt), sampler.steppers[0].dtype)
+
+
+def sample_moments(
+    sampler: Sampler, key: Array, s: Any, confidence: float
+) -> tuple[Estimate, Array]:
+    """μ at each of `s`, by a run of its own, and the `Status` of each."""
+
+    def one(s: Any) -> tuple[Estimate, Array]:
+        found, tilt, status = sampler.run(key, Aim(0.0, s, s))
+        estimate, trusted = compiled(_moment)(found.final, tilt.s, confidence)
+        return estimate, worst(status, flag(Status.DEGENERATE_WEIGHTS, ~trusted))
+
+    if on_host(sampler.steppers, key, s) and s.size:
+        results = jax.tree.map(lambda *leaves: np.stack(leaves), *map(one, np.ravel(s)))
+    else:
+        results = jax.lax.map(one, s.ravel())
+    return jax.tree.map(lambda leaf: jnp.asarray(leaf.reshape(s.shape)), results)
+
+
+def _moment(cloud: Cloud, s: Array, confidence: float) -> tuple[Estimate, Array]:
+    value, deviations = log_mean(log_sum(cloud.tilted(s)))
+    forbidden = log_sum(cloud.logs[:, 0], ~cloud.alive).max() > -jnp.inf
+    known = (s == 0) | ((s < 0) & forbidden)
+    value = jnp.where(known, jnp.where(s == 0, 0, jnp.inf), value)
+    deviations = jnp.where(known, 0, deviations)
+    return with_interval(value, deviations, confidence), is_trusted(deviations) & (value > -jnp.inf)
+
+
+def sample_least(sampler: Sampler, key: Array, threshold: Any) -> tuple[Least, Least, Array]:
+    """The least `μ(s) - s·threshold`, the least late growth of μ, and the sampler's `Status`."""
+    found, tilt, status = sampler.run(key, Aim(threshold, 0.0, 1.0))
+    return *compiled(_both_least)(found, tilt.threshold), status
+
+
+def _both_least(found: Population, threshold: Array) -> tuple[Least, Least]:
+    return _least(found.final, None, threshold), _least(found.final, found.middle, 0 * threshold)
+
+
+def _least(cloud: Cloud, earlier: Cloud | None, threshold: Array) -> Least:
+    def slope(cloud: Cloud, s: Array) -> Array:
+        return normalise(cloud.tilted(s).ravel())[0] @ cloud.finite_evidence.ravel()
+
+    def is_falling(s: Array) -> Array:
+        return slope(cloud, s) - (0 if earlier is None else slope(earlier, s)) < threshold
+
+    s = bisect(is_falling, jnp.zeros_like(threshold), jnp.ones_like(threshold))
+    s = jnp.where((cloud.finite_evidence == 0).all() & (threshold == 0), 0.5, s)
+    value, deviations = log_mean(log_sum(cloud.tilted(s)))
+    trusted = is_trusted(deviations) & (value > -jnp.inf)
+    if earlier is not None:
+        before, shared = log_mean(log_sum(earlier.tilted(s)))
+        value, deviations = value - before, deviations - shared
+    return Least(s, value - s * threshold, standard_error(deviations), trusted)

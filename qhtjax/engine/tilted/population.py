@@ -1,0 +1,149 @@
+"""One population of weighted records, which is resampled as evidence builds up."""
+
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.engine.loop import LogSum, Steppers
+from qhtjax.engine.noise import Count, trajectory_keys
+from qhtjax.engine.resampling import log_sum, systematic
+from qhtjax.engine.tilted.cloud import Cloud, chance_of_h1, fitness
+from qhtjax.engine.tilted.stride import log_weights, run_stride
+from qhtjax.engine.tuning import as_one_routine
+from qhtjax.status import Status, flag, worst
+
+LEAP = 4.0  # in ln Λ: a stride that gains more has jumped over the values between
+_RESAMPLE_AFTER = 3.0  # of `strain`
+_STREAM = 2  # of noise, after those of the two hypotheses
+
+
+class Tilt(NamedTuple):
+    """The tilt `s`, the `threshold` on ln Λ, and the most bins that follow one hypothesis."""
+
+    s: Array
+    threshold: Array
+    stride: Array
+
+
+class Population(NamedTuple):
+    """A finished run. Each cloud ends with two entries for all that h1, and h0, forbid.
+
+    Attributes:
+        middle: The cloud at the edge `halfway`.
+        sides: `Cloud.sides` at each edge.
+        strain: The most that a stride of full length spread the weights, as a variance.
+        overlap: The fewest lanes that made no leap in a stride.
+    """
+
+    final: Cloud
+    middle: Cloud
+    sides: Array
+    strain: Array
+    overlap: Array
+    status: Array
+
+
+class _Run(NamedTuple):
+    bin: Array
+    states: tuple
+    evidence: LogSum
+    logs: Array
+    shares: Array
+    forbidden: Array  # the log of each hypothesis's weight on records that the other forbids
+    pending: Array  # the strain since the last resampling
+    strain: Array
+    overlap: Array
+    status: Array
+
+    @property
+    def lanes(self) -> Cloud:
+        return Cloud(self.evidence.value, self.logs)
+
+    @property
+    def cloud(self) -> Cloud:
+        ends = jnp.array([-jnp.inf, jnp.inf], self.logs.dtype)
+        logs = jnp.where(jnp.eye(2, dtype=bool), self.forbidden[None], -jnp.inf)
+        return jax.tree.map(lambda *both: jnp.concatenate(both, -1), self.lanes, Cloud(ends, logs))
+
+
+def halfway(edges: np.ndarray | Array) -> int:
+    """The index of the edge from which late growth is measured."""
+    return (len(edges) - 1) // 2
+
+
+def run_population(
+    steppers: Steppers, edges: Array, key: Array, tilt: Tilt, lanes: int, number: Array, tuned: bool
+) -> Population:
+    """Run the population with this `number` through the bins up to the last of `edges`."""
+    dtype = steppers[0].dtype
+    members = Count(jnp.full(lanes, number, np.uint32), jnp.arange(lanes, dtype=np.uint32))
+    keys = trajectory_keys(key, _STREAM, members)
+    resampling_key = jax.random.fold_in(jax.random.fold_in(key, _STREAM + 1), number)
+    # Beyond [0, 1] no mixture follows the tilt, and resampling does the rest.
+    mismatch = jnp.maximum(2 * abs(tilt.s - chance_of_h1(tilt.s)), 1)
+
+    def resample(run: _Run) -> _Run:
+        cloud = run.lanes
+        chances, shares = fitness(cloud, tilt.s, tilt.threshold)
+        parents = systematic(chances, jax.random.fold_in(resampling_key, run.bin))
+        logs = jnp.where(cloud.alive[None], run.logs - jnp.log(lanes * chances)[None], -jnp.inf)
+        inherited = run.states, run.evidence, logs, shares
+        return _Run(
+            run.bin,
+            *jax.tree.map(lambda leaf: leaf[..., parents], inherited),
+            jnp.logaddexp(run.forbidden, log_sum(run.logs, ~cloud.alive[None])),
+            jnp.zeros_like(run.pending),
+            *run[-3:],
+        )
+
+    def step(run: _Run, edge: Array) -> _Run:
+        run = jax.lax.cond(run.pending > _RESAMPLE_AFTER, resample, lambda same: same, run)
+        strides = (edge - run.bin + tilt.stride - 1) // tilt.stride
+        length, alive = (edge - run.bin + strides - 1) // strides, run.lanes.alive
+        # A record that one hypothesis forbids keeps its weights, and follows the other.
+        shares = jnp.where(alive, run.shares, (run.evidence.rounded > 0).astype(dtype))
+        inputs = run.states, keys, shares, run.bin, run.bin + length
+        states, gain = as_one_routine(run_stride, steppers, *inputs, tuned=tuned)
+        broken = (alive & jnp.isnan(gain)).any()
+        gain = jnp.where(alive & ~jnp.isnan(gain), gain, 0)
+        strain = (jnp.minimum(mismatch * abs(gain), LEAP) ** 2).mean()
+        overlap = ((abs(gain) < LEAP) | jnp.isinf(gain)).sum(dtype=jnp.int32)
+        return _Run(
+            run.bin + length,
+            states,
+            run.evidence.plus(gain),
+            run.logs + log_weights(gain, run.shares),
+            run.shares,
+            run.forbidden,
+            run.pending + strain,
+            jnp.maximum(run.strain, strain * (tilt.stride.astype(dtype) / length.astype(dtype))),
+            jnp.minimum(run.overlap, overlap),
+            worst(run.status, flag(Status.BREAKDOWN, broken)),
+        )
+
+    def run_segment(carry: tuple[_Run, Cloud], edge: Array) -> tuple[tuple[_Run, Cloud], Array]:
+        run = jax.lax.while_loop(lambda run: run.bin < edge, lambda run: step(run, edge), carry[0])
+        cloud, keep = run.cloud, edge == edges[halfway(edges)]
+        middle = jax.tree.map(lambda new, old: jnp.where(keep, new, old), cloud, carry[1])
+        return (run, middle), cloud.sides(tilt.threshold)
+
+    zero, zeros = jnp.zeros((), dtype), jnp.zeros(lanes, dtype)
+    run = _Run(
+        jnp.zeros((), jnp.int32),
+        tuple(stepper.start(lanes) for stepper in steppers),
+        LogSum(zeros, zeros),
+        jnp.full((2, lanes), -np.log(lanes), dtype),
+        zeros + chance_of_h1(tilt.s),
+        jnp.full(2, -jnp.inf, dtype),
+        zero,
+        zero,
+        jnp.int32(lanes),
+        jnp.int32(Status.OK),
+    )
+    (run, middle), sides = jax.lax.scan(run_segment, (run, run.cloud), edges)
+    reviews = (each.review(state, False) for each, state in zip(steppers, run.states, strict=True))
+    status = worst(run.status, jnp.max(worst(*reviews)))
+    return Population(run.cloud, middle, sides, run.strain, run.overlap, status)

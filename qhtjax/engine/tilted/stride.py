@@ -1,0 +1,86 @@
+"""A few bins in which each lane follows one of the two hypotheses.
+
+If a lane follows h1 with the chance a, its bins have the density `(1 - a)p₀ + a·p₁`. Both filters
+know their own term, so any model can be tilted, and no weight grows by more than `1/min(a, 1 - a)`.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.engine.loop import (
+    AbstractProposal,
+    LogSum,
+    Schedule,
+    Steppers,
+    Track,
+    advance,
+    close_block,
+    open_block,
+)
+from qhtjax.engine.noise import Words, block_noise, coin
+from qhtjax.solvers.bin_map import Outcome
+
+
+class Either(AbstractProposal):
+    """Bins drawn by the second stepper in the lanes that are `second`, else by the first."""
+
+    keys: Words
+    second: Array
+
+    def block(self, steppers: Steppers, schedule: Schedule, first: Array, supplied: Any) -> Any:
+        # A stride may start at an odd bin, so the noise of a pair is numbered by its first bin.
+        return [
+            block_noise(self.keys, 2 * first, schedule.block, True, each.noise_shape, each.dtype)
+            for each in steppers
+        ]
+
+    def outcome(
+        self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
+    ) -> Outcome:
+        null, rival = (
+            stepper.draw(*inputs)
+            for stepper, *inputs in zip(steppers, shared, states, given, strict=True)
+        )
+        return jax.tree.map(lambda a, b: jnp.where(self.second, b, a), null, rival)
+
+
+def run_stride(
+    steppers: Steppers, states: tuple, keys: Words, shares: Array, first: Array, stop: Array
+) -> tuple[tuple, Array]:
+    """The settled states after the bins from `first` up to `stop`, and the ln Λ of those bins.
+
+    `shares` is each lane's chance of following h1.
+    """
+    proposal, pair = Either(keys, coin(keys, first, shares)), Schedule(2, 2)
+
+    def run_pair(index: Array, block: tuple) -> tuple:
+        bin = first + 2 * index
+        bins = jnp.minimum(bin + jnp.arange(2, dtype=jnp.int32), stop - 1)
+        inputs = (
+            [each.prepare(bins) for each in steppers],
+            proposal.block(steppers, pair, bin, None),
+        )
+
+        def run_bin(offset: Array, block: tuple) -> tuple:
+            shared, noise = jax.tree.map(lambda leaf: leaf[offset], inputs)
+            return advance(steppers, proposal, block, shared, noise, None)[0]
+
+        return jax.lax.fori_loop(np.int32(0), jnp.minimum(stop - bin, 2), run_bin, block)
+
+    zero = jnp.zeros_like(shares)
+    tracks = tuple(Track(state, LogSum(zero, zero)) for state in states)
+    block = jax.lax.fori_loop(np.int32(0), (stop - first + 1) // 2, run_pair, open_block(tracks))
+    null, rival = close_block(steppers, tracks, block)
+    return (null.state, rival.state), rival.log_likelihood.minus(null.log_likelihood)
+
+
+def log_weights(evidence: Array, shares: Array) -> Array:
+    """`ln(p₀/q)` and `ln(p₁/q)` of a stride whose ln Λ is `evidence`, which may be infinite."""
+    favoured = jnp.where(evidence > 0, shares, 1 - shares)
+    common = jnp.log(favoured + (1 - favoured) * jnp.exp(-abs(evidence)))
+    return jnp.stack([jnp.minimum(-evidence, 0), jnp.minimum(evidence, 0)]) - common[None]
