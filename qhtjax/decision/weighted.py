@@ -17,7 +17,7 @@ from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel, Clock, check_testable
 from qhtjax.status import python_integer, python_number
 
-_MOST_SCATTER = 0.7  # of the populations, relative to their mean: beyond it their tail is unseen
+_MOST_SCATTER = 0.7  # of 32 populations, relative to their mean: beyond it their tail is unseen
 
 
 def check_confidence(confidence: Any) -> float:
@@ -87,7 +87,8 @@ def standard_error(deviations: Array) -> Array:
 
 def is_trusted(deviations: Array) -> Array:
     """Whether relative `deviations` are small enough for their scatter to be a true error bar."""
-    return standard_error(deviations) * math.sqrt(len(deviations)) <= _MOST_SCATTER
+    count = len(deviations)
+    return standard_error(deviations) * math.sqrt(count) <= _MOST_SCATTER * (count / 32) ** 0.25
 
 
 def with_interval(value: Array, deviations: Array, confidence: float) -> Estimate:

@@ -1,8 +1,9 @@
 """Weighted records, and which of them deserve children.
 
-Half of the children follow the tilted law `p₀^(1-s)·p₁^s`, which suits errors that build up
-gradually. That law alone would lose the records of a rare hidden event, which matter only later,
-so the other half covers both hypotheses and every value of ln Λ between them.
+Many children follow the tilted law `p₀^(1-s)·p₁^s`, which suits errors that build up gradually.
+That law alone would lose the records of a rare hidden event, which matter only later. So others
+follow each hypothesis, and the rest are spread evenly over cells of ln Λ and of its retreat from
+an earlier extreme, which is what such an event looks like.
 """
 
 from typing import NamedTuple
@@ -13,9 +14,10 @@ from jax import Array
 from qhtjax.engine.resampling import log_histogram, log_sum, normalise
 
 PLAIN_SHARE = 0.1  # of the children, for each hypothesis
-_TILTED_SHARE, _EVEN_SHARE = 0.5, 0.3
+_TILTED_SHARE, _EVEN_SHARE = 0.4, 0.4
 _LEAST_CHANCE = 0.05  # of following either hypothesis, which bounds the weights
 _CELLS = 40  # on each side of the threshold: 1 wide near it, and a quarter of their distance beyond
+_RETREATS, _RETREAT_WIDTH = 16, 2.5
 
 
 class Cloud(NamedTuple):
@@ -56,7 +58,7 @@ def chance_of_h1(s: Array) -> Array:
     return jnp.clip(s, _LEAST_CHANCE, 1 - _LEAST_CHANCE)
 
 
-def fitness(cloud: Cloud, s: Array, threshold: Array) -> tuple[Array, Array]:
+def fitness(cloud: Cloud, extremes: Array, s: Array, threshold: Array) -> tuple[Array, Array]:
     """Each record's share of the children, and the `chance_of_h1` for those children."""
     tilted = cloud.tilted(s)
     logs = jnp.stack([cloud.tilted(0 * s), tilted, cloud.tilted(0 * s + 1)])
@@ -69,12 +71,24 @@ def fitness(cloud: Cloud, s: Array, threshold: Array) -> tuple[Array, Array]:
 
     cells, ends = cell(cloud.finite_evidence), cell(means)
     between = cloud.alive & (ends.min() <= cells) & (cells <= ends.max())
-    within = tilted - log_histogram(tilted, cells, 2 * _CELLS + 1)[cells]
+    retreats = jnp.minimum(
+        _retreat(cloud.finite_evidence, extremes) / _RETREAT_WIDTH, _RETREATS - 1
+    )
+    rows = retreats.astype(jnp.int32)
+    cells = cells * _RETREATS + rows
+    within = tilted - log_histogram(tilted, cells, (2 * _CELLS + 1) * _RETREATS)[cells]
     even = normalise(jnp.where(between, within, -jnp.inf))[0]
 
     null, rival = PLAIN_SHARE * laws[0], PLAIN_SHARE * laws[2]
-    middle = _TILTED_SHARE * laws[1] + _EVEN_SHARE * even
-    total = null + middle + rival
-    pull = (middle * chance_of_h1(s) + rival) / jnp.where(total > 0, total, 1)
+    aimed, spread = _TILTED_SHARE * laws[1], _EVEN_SHARE * even
+    total = null + aimed + spread + rival
+    pull = aimed * chance_of_h1(s) + spread * jnp.where(rows > 0, 0.5, chance_of_h1(s)) + rival
+    pull = pull / jnp.where(total > 0, total, 1)
     total = jnp.where(cloud.alive.any(), total, 1)
     return total / total.sum(), chance_of_h1(pull)
+
+
+def _retreat(evidence: Array, extremes: Array) -> Array:
+    """How much of its evidence for either hypothesis a record has lost again."""
+    lowest, highest = extremes
+    return jnp.maximum(highest - jnp.maximum(evidence, 0), jnp.minimum(evidence, 0) - lowest)

@@ -52,6 +52,7 @@ class _Run(NamedTuple):
     evidence: LogSum
     logs: Array
     shares: Array
+    extremes: Array  # the lowest and the highest ln Λ so far
     forbidden: Array  # the log of each hypothesis's weight on records that the other forbids
     pending: Array  # the strain since the last resampling
     strain: Array
@@ -87,10 +88,10 @@ def run_population(
 
     def resample(run: _Run) -> _Run:
         cloud = run.lanes
-        chances, shares = fitness(cloud, tilt.s, tilt.threshold)
+        chances, shares = fitness(cloud, run.extremes, tilt.s, tilt.threshold)
         parents = systematic(chances, jax.random.fold_in(resampling_key, run.bin))
         logs = jnp.where(cloud.alive[None], run.logs - jnp.log(lanes * chances)[None], -jnp.inf)
-        inherited = run.states, run.evidence, logs, shares
+        inherited = run.states, run.evidence, logs, shares, run.extremes
         return _Run(
             run.bin,
             *jax.tree.map(lambda leaf: leaf[..., parents], inherited),
@@ -111,12 +112,18 @@ def run_population(
         gain = jnp.where(alive & ~jnp.isnan(gain), gain, 0)
         strain = (jnp.minimum(mismatch * abs(gain), LEAP) ** 2).mean()
         overlap = ((abs(gain) < LEAP) | jnp.isinf(gain)).sum(dtype=jnp.int32)
+        evidence = run.evidence.plus(gain)
+        now, (lowest, highest) = (
+            jnp.where(jnp.isinf(evidence.rounded), 0, evidence.value),
+            run.extremes,
+        )
         return _Run(
             run.bin + length,
             states,
-            run.evidence.plus(gain),
+            evidence,
             run.logs + log_weights(gain, run.shares),
             run.shares,
+            jnp.stack([jnp.minimum(lowest, now), jnp.maximum(highest, now)]),
             run.forbidden,
             run.pending + strain,
             jnp.maximum(run.strain, strain * (tilt.stride.astype(dtype) / length.astype(dtype))),
@@ -137,6 +144,7 @@ def run_population(
         LogSum(zeros, zeros),
         jnp.full((2, lanes), -np.log(lanes), dtype),
         zeros + chance_of_h1(tilt.s),
+        jnp.zeros((2, lanes), dtype),
         jnp.full(2, -jnp.inf, dtype),
         zero,
         zero,
