@@ -32,10 +32,10 @@ def as_sparse(value: Any) -> AbstractOperator | None:
     """A large square matrix that SciPy, QuTiP or dynamiqs keeps sparse; else `None`."""
     if isinstance(value, AbstractOperator):
         return value
-    shape = getattr(value, "shape", ())
+    shape: Any = getattr(value, "shape", ())
     if len(shape) != 2 or shape[0] != shape[1] or shape[0] <= _ALWAYS_DENSE:
         return None
-    for holder in (value, getattr(value, "data", None)):
+    for holder in (value, getattr(value, "data", value)):
         if hasattr(holder, "diags") and hasattr(holder, "offsets"):  # dynamiqs
             return from_column_bands(holder.offsets, holder.diags)
         if hasattr(holder, "as_scipy"):  # QuTiP

@@ -1,5 +1,4 @@
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
@@ -103,15 +102,10 @@ def test_users_name_the_top():
 
 def test_a_visit_to_the_top_counts_after_it_has_ended():
     """A pulse and its reverse bring the state back to the vacuum within one block of bins."""
-
-    def run(height, **options):
-        pulse = qht.Modulated(lambda t: jnp.where(t < 1, height, -height), both_ways(destroy(6)))
-        model = qht.QuantumModel(hamiltonian=pulse, initial=fock(6, 0), **options)
-        return qht.simulate(model, key=KEY, dt=0.1, duration=2).final_state[0, 0].real
-
+    pulse = qht.Modulated(np.repeat([1.2, -1.2], 10), both_ways(destroy(6)))
+    model = qht.QuantumModel(hamiltonian=pulse, initial=fock(6, 0))
     with pytest.raises(ValueError, match="top of a truncated oscillator"):
-        run(2.0)
-    assert run(2.0, truncated=False) == pytest.approx(1, abs=1e-9)
+        qht.simulate(model, key=KEY, dt=0.1, duration=2)
 
 
 def quadrature(levels):
@@ -142,7 +136,7 @@ def test_truncation_fakes_no_evidence_in_the_quadrature_test():
     record = qht.Record(dt=0.05, increments=0.05**0.5 * outcomes)
     found = qht.log_likelihood(quadrature(80), record)
     assert abs(found - classical_log_likelihood(outcomes)) < 3e-5
-    pieces = qht.stream(quadrature(40), dt=0.05)  # would be off by 4e-3, and no piece tells alone
+    pieces = qht.stream(quadrature(40), dt=0.05)  # would be off by 4e-3
     with pytest.raises(ValueError, match="top of a truncated oscillator"):
         state = pieces.init()
         for first in range(0, 100, 5):

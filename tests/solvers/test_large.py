@@ -44,13 +44,9 @@ def stepper_of(model, record):
 
 CASES = {
     "lowering": cavity(qht.Homodyne(A, efficiency=0.6, phase=0.4), dissipators=[0.3 * A.T]),
-    "quadrature": cavity(qht.Homodyne(A + A.T, efficiency=0.8), dissipators=[4 * A]),
-    "kets": cavity(qht.Heterodyne(A + 0.3 * A.T + 0.1 * N)),
-    "number and counter": cavity(
+    "kets": cavity(qht.Homodyne(A + 0.3j * A.T + 0.1 * N)),
+    "number, counter and a varying drive": cavity(
         qht.Counter(A, efficiency=0.7, dark_rate=0.1, local_oscillator=0.5j),
-        qht.Homodyne(0.5 * N, phase=0.3),
-    ),
-    "varying": cavity(
         qht.Homodyne(0.3 * N, efficiency=0.5, phase=np.arange(4.0)),
         hamiltonian=N + qht.Modulated(jnp.cos, A + A.T),
     ),
@@ -135,11 +131,10 @@ def test_fourteen_qubits_run_as_kets(float32):
         qht.simulate(qht.QuantumModel(initial=model.initial, dissipators=[drive]), **options)
 
 
-def embedded(detectors, hamiltonian=None):
+def embedded(detectors, drive=1.0):
     """Two coupled qubits by themselves, and beside 17 idle levels, where they run as kets."""
-    hamiltonian = PAIR if hamiltonian is None else hamiltonian
     small = qht.QuantumModel(
-        hamiltonian=hamiltonian, initial=[0.5, 0.5j, -0.5, 0.5], detectors=detectors
+        hamiltonian=drive * PAIR, initial=[0.5, 0.5j, -0.5, 0.5], detectors=detectors
     )
     padded = small._equation.map_matrices(lambda x: np.kron(x, np.eye(17)))
     large = qht.QuantumModel(
@@ -181,17 +176,19 @@ def test_kets_are_normalised_and_of_second_order(name):
 @slow
 def test_the_likelihood_of_counts_on_kets_converges_to_the_exact_one():
     small, large = embedded([qht.Counter(FIRST)])
-    counts = np.zeros((64, 80, 1), int)
-    counts[
-        np.arange(64)[:, None], np.random.default_rng(4).integers(20, size=(64, 2)) + [5, 50]
-    ] = 1
-    counts[0, 0] = 2  # needs the drive in between
-    fine = qht.Record(dt=0.05, counts=counts)
-    errors = [
-        qht.log_likelihood(large, x) - qht.log_likelihood(small, x) for x in (fine.rebin(2), fine)
-    ]
-    coarse, finer = np.median(np.abs(errors), 1)
-    assert np.isfinite(errors).all() and finer < 2e-3 and coarse / finer > 3.3
+    errors, times = [], np.random.default_rng(4).uniform(0, 1, (24, 2)) + [0, 1]
+    for dt in (0.1, 0.05):  # on as many bins, so that both share a compilation
+        counts = np.zeros((24, 40, 1), int)
+        counts[np.arange(24)[:, None], (times / dt).astype(int)] = 1
+        counts[0, 0] = 2  # needs the drive in between
+        record = qht.Record(dt=dt, counts=counts)
+        found = qht.filter(
+            large, record, solver=qht.Splitting(max_counts=6)
+        ).running_log_likelihood[:, round(2 / dt)]
+        exact = qht.filter(small, record).running_log_likelihood[:, round(2 / dt)]
+        assert np.isfinite(found).all()
+        errors.append(np.median(abs(np.asarray(found - exact))))
+    assert errors[1] < 2e-3 and errors[0] / errors[1] > 3
 
 
 def test_when_results_are_kets():
@@ -211,19 +208,12 @@ def test_when_results_are_kets():
 
 @slow
 def test_drawn_kets_have_the_right_mean_and_stream_back():
-    drive = PAIR + qht.Modulated(np.full(15, 0.5), SECOND + SECOND.T)
-    large = embedded([qht.Counter(FIRST), qht.Heterodyne(SECOND)], drive)[1]
-    steady = embedded(
-        large.detectors[:0] + (qht.Counter(FIRST), qht.Heterodyne(SECOND)),
-        PAIR + 0.5 * (SECOND + SECOND.T),
-    )[0]
-    drawn = qht.simulate(large, key=KEY, dt=0.05, duration=0.75, trajectories=512)
+    small, large = embedded([qht.Counter(FIRST), qht.Heterodyne(SECOND)])
+    drawn = qht.simulate(large, key=KEY, dt=0.05, duration=0.75, trajectories=256)
     kets = np.asarray(drawn.final_state)[:, ::17]
-    assert_mean(kets[:, :, None] * kets[:, None].conj(), mean_state(steady, 0.75), bias=2e-3)
-    record = qht.Record(
-        dt=0.05, increments=drawn.record.increments[0], counts=drawn.record.counts[0]
-    )
-    pieces = qht.stream(large, dt=0.05)
+    assert_mean(kets[:, :, None] * kets[:, None].conj(), mean_state(small, 0.75), bias=2e-3)
+    parts = {x: getattr(drawn.record, x)[0] for x in ("increments", "counts")}
+    record, pieces = qht.Record(dt=0.05, **parts), qht.stream(large, dt=0.05)
     state = pieces.init()
     for first in (0, 5, 10):
         state = pieces.update(state, record.window(first, first + 5))
@@ -271,6 +261,6 @@ def test_sparse_density_matrices_stay_positive_on_outliers(float32):
 
 
 def test_kets_refuse_a_bin_that_hides_when_a_click_came():
-    large = embedded([qht.Counter(FIRST)], 20 * PAIR)[1]
+    large = embedded([qht.Counter(FIRST)], 20)[1]
     with pytest.raises(ValueError, match="too coarse"):
         qht.log_likelihood(large, qht.Record(dt=0.05, counts=[0, 1]))

@@ -29,7 +29,7 @@ def as_truncated(value: Any, dimension: int) -> Truncated:
     """The `truncated` argument of a model, with named levels as a sorted tuple."""
     if value is None or isinstance(value, bool | np.bool_):
         return None if value is None else bool(value)
-    levels = np.atleast_1d(value if is_concrete(value) else None)
+    levels = np.atleast_1d(value if is_concrete(value) else np.nan)
     if levels.dtype == bool and levels.shape == (dimension,):
         levels = np.flatnonzero(levels)
     whole = levels.ndim == 1 and (levels.dtype.kind in "iu" or not levels.size)

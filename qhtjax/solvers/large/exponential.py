@@ -126,7 +126,7 @@ class Exponential(eqx.Module):
     def _horner(self, advance: Callable[[T, Array], T], carry: T, terms: int, more: int) -> T:
         """Call `advance` with so many `terms` at a time of the powers, from the highest to 1."""
 
-        def step(carry: T, powers: Array) -> tuple[T, None]:
+        def step(carry: T, powers: Any) -> tuple[T, None]:
             if self.order is None:
                 return advance(carry, powers), None
             needed = powers[-1] <= self.order + more

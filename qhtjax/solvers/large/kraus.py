@@ -6,6 +6,7 @@ that is detected. S is summed over the same terms, so any number of them is exac
 
 import abc
 import math
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -118,7 +119,7 @@ def _products(first: Array, factors: Array) -> list[Array]:
 def _powers(operator: AbstractOperator, start: Array, degree: int) -> Array:
     """`Lⁿ·start/√n!` for n from 0 to `degree`."""
 
-    def step(term: Array, root: Array) -> tuple[Array, Array]:
+    def step(term: Array, root: Any) -> tuple[Array, Array]:
         return operator.apply(term) / root, term
 
     return jax.lax.scan(step, start, np.sqrt(np.arange(1, degree + 2)).astype(start.dtype))[1]

@@ -118,7 +118,7 @@ class SeriesMeasurement(AbstractLink):
         value = value * (1 / size).astype(dtype)
         variance = (self.amplitudes * self.amplitudes).sum() * (1 / size**2).astype(dtype)
 
-        def step(pair: tuple[Array, Array], roots: Array) -> tuple[tuple[Array, Array], Array]:
+        def step(pair: tuple[Array, Array], roots: Any) -> tuple[tuple[Array, Array], Array]:
             before, now = pair
             return (now, (value * now - roots[0] * variance * before) * roots[1]), now
 

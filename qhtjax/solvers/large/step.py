@@ -157,10 +157,10 @@ class Step(eqx.Module):
         flows, polynomial = recipe.flows(generator), recipe.polynomial
         assert polynomial is not None
         if not recipe.counters:
-            flow = evolution(flows[0], polynomial, recipe.kets, recipe.tabulate)
+            link = evolution(flows[0], polynomial, recipe.kets, recipe.tabulate)
             if not measurements:
-                return cls(None, ((flow,),), recipe)
-            return cls(flow, tuple(measurements), recipe)
+                return cls(None, ((link,),), recipe)
+            return cls(link, tuple(measurements), recipe)
         groups, middle = list(measurements), len(measurements) // 2
         for number, (flow, counters) in enumerate(zip(flows, recipe.counter_groups, strict=True)):
             clicks = tuple(generator.counters[k].click(recipe.kets) for k in counters)

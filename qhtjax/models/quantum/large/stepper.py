@@ -123,8 +123,8 @@ class LargeStepper(AbstractStepper):
             initial = jnp.asarray(initial).astype(wide)
             state = jnp.broadcast_to(initial[..., None], (*initial.shape, lanes))
         state = forms.normalise(state)[0]
-        depths = None if self.unfed is None else depths
-        return LargeState(state, forms.masses(state), depths, leaked.astype(self.dtype))
+        held = None if self.unfed is None else depths
+        return LargeState(state, forms.masses(state), held, leaked.astype(self.dtype))
 
     def suspend(self, state: LargeState, edge: Array) -> KetMemory | Memory:
         depths = (jnp.zeros_like(state.visited) if state.depths is None else state.depths).T
