@@ -95,7 +95,8 @@ def bring_into_range(state: Rows, weight: Array) -> tuple[Rows, Array]:
 
     That keeps a map linear under transposition, where terms that cancel would drown small ones.
     """
-    factor = 1 / jnp.where(weight == 0, 1.0, jax.lax.stop_gradient(weight))
+    weight = with_tangent(jnp.asarray, jnp.zeros_like, weight)  # the kernel has no `stop_gradient`
+    factor = 1 / jnp.where(weight == 0, 1.0, weight)
     return rows.scale(state, factor), -jnp.log(jnp.abs(factor))
 
 
