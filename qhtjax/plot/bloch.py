@@ -42,7 +42,7 @@ def bloch_circle(axes: Axes, *, plane: str = "xz") -> None:
         axes.plot(*np.outer(direction, [-1, 1]), color="0.85", linewidth=0.8, zorder=0)
         axes.annotate(
             f"${name}$",
-            0.9 * direction + 0.07 * direction[::-1],
+            tuple(0.9 * direction + 0.07 * direction[::-1]),
             color=_GREY,
             ha="center",
             va="center",
@@ -55,7 +55,8 @@ def bloch_circle(axes: Axes, *, plane: str = "xz") -> None:
 def bloch_states(states: Any, axes: Axes, *, plane: str = "xz", **style: Any) -> None:
     """One density matrix as a marker, or several as a path. `style` goes to `axes.plot`."""
     points = _coordinates(states, plane, False)
-    axes.plot(*points.T, **({"marker": "o", "linestyle": ""} if len(points) == 1 else {}) | style)
+    style = ({"marker": "o", "linestyle": ""} if len(points) == 1 else {}) | style
+    axes.plot(*points.T, **style)
 
 
 def bloch_ensemble(
@@ -91,7 +92,8 @@ def bloch_bars(
     """A bar outwards from each pure state, of `height` for a probability of 1."""
     points, probabilities = _weighted(kets, probabilities, plane)
     ends = np.stack([points, points * (1 + height * probabilities[:, None]), points * np.nan], 1)
-    axes.plot(*ends.reshape(-1, 2).T, **{"linewidth": 7, "solid_capstyle": "butt"} | style)
+    style = {"linewidth": 7, "solid_capstyle": "butt", **style}
+    axes.plot(*ends.reshape(-1, 2).T, **style)
 
 
 def bloch_density(
@@ -109,5 +111,5 @@ def bloch_density(
     inner, outer = (
         np.concatenate([x, x[:1]]) for x in (points, points * (1 + height * density[:, None]))
     )
-    (line,) = axes.plot(*outer.T, **{"linewidth": 1.2} | style)
+    (line,) = axes.plot(*outer.T, **style)
     axes.fill(*np.concatenate([outer, inner[::-1]]).T, color=line.get_color(), alpha=0.25, lw=0)

@@ -51,6 +51,11 @@ def completed(model: QuantumModel, unobserved: Sequence[Any]) -> QuantumModel:
     )
 
 
+def equation_of(model: QuantumModel) -> MasterEquation:
+    detectors = plain_detectors(model.detectors)
+    return MasterEquation(model.hamiltonian, model.dissipators, detectors, model.dimension)
+
+
 def lost_parts(model: QuantumModel) -> list[tuple[Any, AbstractDetector | None]]:
     """The `dissipators`, then `√(1 - η) L` of each detector that may miss some, with that one."""
     missed = [

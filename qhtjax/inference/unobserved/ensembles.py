@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.inference.unobserved.completion import completed
+from qhtjax.inference.unobserved.completion import completed, equation_of
 from qhtjax.inference.unobserved.moments import Moments, smoothed_weights
 from qhtjax.inference.unobserved.task import Task, filtered_states
 from qhtjax.models.adaptive.detector import Adaptive, plain_detectors
@@ -36,10 +36,9 @@ def allowed_impurity(dtype: Any) -> float:
 def stays_on_levels(model: QuantumModel, unobserved: Sequence[Any]) -> bool:
     """Whether the true state is always one of the basis states, so that smoothing is classical."""
     whole = completed(model, unobserved)
-    if not is_concrete(whole) or any(isinstance(x, Adaptive) for x in whole.detectors):
+    if not is_concrete(whole):
         return False
-    counters = [each for each in whole.detectors if isinstance(each, Counter)]
-    still = [each.operator for each in whole.detectors if not isinstance(each, Counter)]
+    counters, still = equation_of(whole).counters, equation_of(whole).current_operators
     still += [] if whole.hamiltonian is None else [whole.hamiltonian]
 
     def nonzero(value: Any) -> bool:
@@ -85,7 +84,7 @@ class Click(NamedTuple):
 
     source: int
     target: int
-    counter: Counter
+    counter: Any
 
 
 def constant_parts(counter: Any, dtype: Any) -> tuple[Any, Any, Any, Any]:
@@ -109,13 +108,7 @@ def with_register(task: Task, clicks: Sequence[Click], size: int, first: int) ->
     def widened(detector: Any) -> Any:
         return eqx.tree_at(lambda x: x.operator, detector, map_matrices(beside, detector.operator))
 
-    whole = completed(model, ())
-    detectors = [
-        eqx.tree_at(lambda x: x.detectors, each, tuple(map(widened, each.detectors)))
-        if isinstance(each, Adaptive)
-        else widened(each)
-        for each in whole.detectors
-    ]
+    detectors = [widened(each) for each in completed(model, ()).detectors]
     hamiltonian = 0 if model.hamiltonian is None else map_matrices(beside, model.hamiltonian)
     dissipators = []
     with jax.ensure_compile_time_eval(), jax.numpy_dtype_promotion("standard"):

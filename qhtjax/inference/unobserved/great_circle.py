@@ -13,8 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.inference.unobserved.completion import completed
-from qhtjax.models.adaptive.detector import Adaptive
+from qhtjax.inference.unobserved.completion import completed, equation_of
 from qhtjax.models.classical.axis import Axis
 from qhtjax.models.classical.diffusion import DiffusionModel
 from qhtjax.models.quantum.equation import INPUT_TOLERANCE, MasterEquation, as_density_matrix
@@ -52,9 +51,9 @@ def real_qubit(model: QuantumModel, unobserved: Any, step: float, dtype: Any) ->
     whole = completed(model, unobserved)
     if whole.dimension != 2 or not is_concrete(whole):
         raise _refuse("a qubit whose parameters are known numbers, not traced values")
-    if any(isinstance(each, Adaptive) for each in whole.detectors):
+    if whole.controllers:
         raise _refuse("detectors that are not adaptive")
-    equation = MasterEquation(whole.hamiltonian, (), whole.detectors, 2)
+    equation = equation_of(whole)
     if equation.varies or whole.channels[0] == model.channels[0]:
         raise _refuse("constant operators and settings, and an unobserved `qht.Homodyne`")
     *operators, mixes = jax.device_get(run_once(_operators, equation, np.array(step), dtype))

@@ -5,6 +5,8 @@ Given the whole record, the unobserved outcome u of a bin has a density in propo
 and brings particles to a state that can click before a click is seen, however rare that state is.
 """
 
+import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -13,17 +15,19 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.inference.effects import linear_form
 from qhtjax.inference.unobserved.moments import Moments
 from qhtjax.inference.unobserved.particles import AbstractGuide
 from qhtjax.inference.unobserved.proposal import follow_probes, joined, probes
 from qhtjax.inference.unobserved.result import Report, overlap
-from qhtjax.models.density_form import DensityForm
+from qhtjax.models.adaptive.stepper import AdaptiveStepper
 from qhtjax.models.interface import AbstractStepper, NoiseShape
+from qhtjax.models.linear_form import AbstractLinearForm
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.coordinates import to_coordinates
-from qhtjax.solvers.rows import Matrix
+from qhtjax.solvers.rows import Matrix, Rows
 
 _FLOOR = 0.03  # of a counter's greatest rate, added to the proposal's
 
@@ -45,14 +49,19 @@ class Setting(eqx.Module):
 
 
 class Evidence(NamedTuple):
-    """One record, with the bins first, and its `(bins + 1, d, d)` effects."""
+    """One record, with the bins first.
+
+    Its `(bins + 1, cells, d, d)` effects have a cell for each state of the observed controllers.
+    """
 
     observed: Outcome
     effects: Array
 
 
 def guide_for(setting: Setting, evidence: Evidence) -> AbstractGuide:
-    linear = isinstance(setting.stepper, QuantumStepper)
+    stepper = setting.stepper
+    switched = isinstance(stepper, AdaptiveStepper) and not stepper.controls
+    linear = switched or isinstance(stepper, QuantumStepper)
     return (TabulatedGuide if linear else ProbingGuide)(setting, evidence)
 
 
@@ -61,7 +70,7 @@ class AbstractEffectGuide(AbstractGuide):
     observed: eqx.AbstractVar[Outcome]
 
     @property
-    def stepper(self) -> AbstractStepper:  # type: ignore[override]
+    def stepper(self) -> AbstractStepper:
         return self.setting.stepper
 
     @property
@@ -105,13 +114,25 @@ class ProbingGuide(AbstractEffectGuide):
         heights = jnp.where(heights > 0, heights * jnp.exp(logs - logs.max(0, keepdims=True)), 0)
         return self._follow(list(heights), bin, noise)
 
+    def _shown(self, state: Any, edge: Array) -> Array:
+        """`(lanes, d)` kets, or matrices with the cells of the effects."""
+        adaptive = isinstance(self.stepper, AdaptiveStepper)
+        shown = self.stepper.blocks(state) if adaptive else self.stepper.expose(state, edge)  # type: ignore[attr-defined]
+        cells, *square = self.effects.shape[1:]
+        return shown if shown.ndim == 2 else shown.reshape(len(shown), cells, -1, *square).sum(2)
+
     def look_ahead(self, state: Any, edge: Array) -> tuple[Any, Any, Array]:
         state, log = self.stepper.settle(state)
-        return state, log, overlap(self.effects[edge][None], self.stepper.expose(state, edge))
+        shown, effect = self._shown(state, edge), self.effects[edge]
+        if shown.ndim == 2:
+            return state, log, (shown.conj() * (shown @ effect[0].T)).real.sum(1)
+        return state, log, overlap(effect[None], shown).sum(1)
 
     def tally(self, state: Any, weights: Array, edge: Array) -> Moments:
-        vectors = to_coordinates(self.stepper.expose(state, edge)).T
-        return Moments.of(vectors, weights, self.setting.entropy)
+        shown = self._shown(state, edge)
+        if shown.ndim == 2:
+            return Moments.of_kets(shown, weights)
+        return Moments.of(to_coordinates(shown.sum(1)).T, weights, self.setting.entropy)
 
     def finish(self, tallies: Moments) -> Moments:
         return tallies.with_matrices()
@@ -121,24 +142,23 @@ class TabulatedGuide(AbstractEffectGuide):
     """For a step that is one linear map: the effect is taken back through each probe, once.
 
     Attributes:
-        effects: `(bins + 1, 1, d²)` functionals of the stepper's coordinates.
-        trials: `(bins, probes, d²)` functionals.
+        effects: `(bins + 1, 1, size)` functionals of the vectors of `form`.
+        trials: `(bins, probes, size)` functionals.
     """
 
     setting: Setting
     observed: Outcome
-    form: DensityForm
+    form: AbstractLinearForm
     effects: Array
     trials: Array
 
     def __init__(self, setting: Setting, evidence: Evidence) -> None:
-        stepper: Any = setting.stepper
-        self.setting, self.observed, self.form = setting, evidence.observed, DensityForm(stepper)
+        stepper = setting.stepper
+        self.setting, self.observed, self.form = setting, evidence.observed, linear_form(stepper)
         space = self.form.space
-        effects, metric = (
-            space.conceal(evidence.effects, stepper.dtype),
-            space.metric(stepper.dtype),
-        )
+        hidden_cells = math.prod(space.cells) // evidence.effects.shape[1]
+        effects = jnp.repeat(evidence.effects, hidden_cells, 1).reshape(-1, *space.shape)
+        effects, metric = space.conceal(effects, stepper.dtype), space.metric(stepper.dtype)
 
         def pull_back(bin: Array) -> Array:
             shared = jax.tree.map(lambda leaf: leaf[0], stepper.prepare(bin[None]))
@@ -156,14 +176,21 @@ class TabulatedGuide(AbstractEffectGuide):
         self.trials = trials.reshape(-1, *trials.shape[2:])
         self.effects = (effects.T * metric[None])[:, None]
 
+    def _vectors(self, state: Any) -> Rows:
+        return state.vector if self.form.space.unrolled else self.form.pack(state)[0]
+
     def propose(self, shared: Any, state: Any, bin: Array, noise: Noise) -> tuple[Outcome, Array]:
-        return self._follow(list(Matrix(self.trials[bin])(state.vector)), bin, noise)
+        return self._follow(list(Matrix(self.trials[bin])(self._vectors(state))), bin, noise)
 
     def look_ahead(self, state: Any, edge: Array) -> tuple[Any, Any, Array]:
-        return state, 0, Matrix(self.effects[edge])(state.vector)[0]
+        return state, 0, Matrix(self.effects[edge])(self._vectors(state))[0]
 
     def tally(self, state: Any, weights: Array, edge: Array) -> Moments:
-        return Moments.of(state.vector, weights, self.setting.entropy)
+        vectors, space = self._vectors(state), self.form.space
+        if space.cells:
+            vectors = vectors.reshape(*space.cells, -1, len(weights)).sum(0)
+        return Moments.of(vectors, weights, self.setting.entropy)
 
     def finish(self, tallies: Moments) -> Moments:
-        return tallies._replace(state=self.form.space.expose(tallies.state.T))
+        system = dataclasses.replace(self.form.space, cells=())
+        return tallies._replace(state=system.expose(tallies.state.T))

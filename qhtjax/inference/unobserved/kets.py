@@ -15,13 +15,12 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import gammaln, xlogy
 
-from qhtjax.inference.unobserved.completion import completed, lost_parts
+from qhtjax.inference.unobserved.completion import completed, equation_of, lost_parts
 from qhtjax.inference.unobserved.particles import AbstractGuide
 from qhtjax.inference.unobserved.proposal import draw_currents, draw_index, joined
 from qhtjax.models.detectors import Counter, Homodyne
 from qhtjax.models.gaussian.system import combine
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, NoiseShape
-from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.models.quantum.routes import plan_kets
 from qhtjax.solvers.bin_map import Noise, Outcome
@@ -30,10 +29,11 @@ from qhtjax.tracing import array_module, complex_dtype
 _LEAST_SHARE = 0.02  # of the clicks, that the proposal calls real, and that it calls dark
 
 
-class Unravelled(AbstractModel):
-    """Stands for `model` in planning: it has its channels, but a stepper of the completed model."""
+class OnKets(AbstractModel):
+    """For planning: the channels and the truncation of `model`, and the kets of `whole`."""
 
     model: QuantumModel
+    whole: QuantumModel
 
     @property
     def channel_kinds(self) -> tuple[str, ...]:
@@ -44,24 +44,33 @@ class Unravelled(AbstractModel):
         return self.model.dtype
 
     def initial_state(self) -> Any:
-        return self.model.initial_state()
+        return self.whole.initial
 
     def plan(
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool
     ) -> AbstractStepper:
-        model, ket = self.model, np.eye(1, self.model.dimension, dtype=self.dtype)[0]
-        hidden = [
-            Homodyne(operator, phase=combine(_across, (getattr(source, "phase", np.zeros(())), 0)))
-            for operator, source in lost_parts(model)
-        ]
-        detectors = tuple(
-            eqx.tree_at(lambda x: x.dark_rate, each, np.zeros(()))
-            if isinstance(each, Counter)
-            else each
-            for each in completed(eqx.tree_at(lambda x: x.initial, model, ket), hidden).detectors
+        settings = clock, solver, dtype, max_counts, draws
+        return plan_kets(
+            equation_of(self.whole), self.whole.initial, *settings, self.model.truncated
         )
-        equation = MasterEquation(model.hamiltonian, (), detectors, model.dimension)
-        return plan_kets(equation, ket, clock, solver, dtype, max_counts, draws, model.truncated)
+
+
+def unravelled(model: QuantumModel) -> QuantumModel:
+    """`model` completed, with no dark counts, and with some ket in place of its `initial`."""
+    hidden = [
+        Homodyne(operator, phase=combine(_across, (getattr(source, "phase", np.zeros(())), 0)))
+        for operator, source in lost_parts(model)
+    ]
+    detectors = tuple(
+        eqx.tree_at(lambda x: x.dark_rate, each, np.zeros(()))
+        if isinstance(each, Counter)
+        else each
+        for each in model.detectors
+    )
+    ket = np.eye(1, model.dimension, dtype=model.dtype)[0]
+    return completed(
+        eqx.tree_at(lambda x: (x.initial, x.detectors), model, (ket, detectors)), hidden
+    )
 
 
 def _across(phase: Any) -> Any:
@@ -94,7 +103,7 @@ class KetSetting(eqx.Module):
     readout: Callable[..., Array] | None
     root: Array
     dark: Array | None
-    dt: Array
+    dt: Any
     counters: tuple[int, ...] = eqx.field(static=True)
     hidden: int = eqx.field(static=True)
     confidence: float = eqx.field(static=True)
@@ -107,7 +116,7 @@ class KetGuide(AbstractGuide):
     observed: Outcome
 
     @property
-    def stepper(self) -> AbstractStepper:  # type: ignore[override]
+    def stepper(self) -> AbstractStepper:
         return self.setting.stepper
 
     @property

@@ -33,6 +33,13 @@ class Moments(NamedTuple):
         return cls(*means, None if entropies is None else weights @ entropies)
 
     @classmethod
+    def of_kets(cls, kets: Array, weights: Array) -> "Moments":
+        """From `(members, d)` kets of norm 1."""
+        kets = jnp.where(weights[:, None] > 0, kets, 0)
+        mean = kets.T @ (weights.astype(kets.dtype)[:, None] * kets.conj())
+        return cls(to_coordinates(mean), weights.sum(), 0 * weights.sum())
+
+    @classmethod
     def known(cls, state: Array, entropy: bool) -> "Moments":
         """Of one certain density matrix."""
         return cls.of(to_coordinates(state)[:, None], jnp.ones(1, state.real.dtype), entropy)

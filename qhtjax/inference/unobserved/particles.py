@@ -17,6 +17,8 @@ from jax import Array
 
 from qhtjax.engine.loop import LogSum, Schedule
 from qhtjax.engine.noise import Count, block_noise, trajectory_keys
+from qhtjax.engine.resampling import normalise, systematic
+from qhtjax.inference.unobserved.orders import absorb_in_any_order
 from qhtjax.models.interface import AbstractStepper, NoiseShape
 from qhtjax.solvers.bin_map import Noise, Outcome
 
@@ -27,7 +29,9 @@ _RESAMPLE_BELOW = 0.6  # the effective share of the particles
 class AbstractGuide(eqx.Module):
     """What the particles of one record are for: how they move, what counts, and what is kept."""
 
-    stepper: eqx.AbstractVar[AbstractStepper]
+    @property
+    @abc.abstractmethod
+    def stepper(self) -> AbstractStepper: ...
 
     @property
     @abc.abstractmethod
@@ -83,24 +87,22 @@ def run_population(
 ) -> tuple[History, Array]:
     """Run `lanes` particles through all bins. Also returns the stepper's `Status`."""
     stepper, dtype = guide.stepper, guide.stepper.dtype
-    start_key, noise_key, resampling_key = jax.random.split(key, 3)
+    start_key, noise_key, order_key, resampling_key = jax.random.split(key, 4)
     words = trajectory_keys(noise_key, 0, Count.of(0).plus(jnp.arange(lanes, dtype=np.uint32)))
     block = min(_BLOCK, stepper.longest_block)
 
     def weigh(cloud: _Cloud, edge: Array) -> tuple[_Cloud, Array, Array]:
         state, scale, heights = guide.look_ahead(cloud.state, edge)
         logs = cloud.logs + scale
-        scores = jnp.where(heights > 0, logs + jnp.log(heights), -jnp.inf)
-        top = jnp.maximum(scores.max(), jnp.finfo(dtype).min)
-        weights = jnp.exp(scores - top)
-        total = weights.sum()
-        shift = top + jnp.log(total / lanes)
-        cloud = _Cloud(state, logs - jnp.where(total > 0, shift, 0), cloud.log_mass.plus(shift))
-        return cloud, weights / jnp.where(total > 0, total, 1), heights
+        weights, total = normalise(jnp.where(heights > 0, logs + jnp.log(heights), -jnp.inf))
+        shift = total - math.log(lanes)
+        logs -= jnp.where(shift > -jnp.inf, shift, 0)
+        return _Cloud(state, logs, cloud.log_mass.plus(shift)), weights, heights
 
     def run_bin(bin: Array, shared: Any, noise: Noise, cloud: _Cloud, history: History) -> Any:
         outcome, density = guide.propose(shared, cloud.state, bin, noise)
-        state, log = stepper.absorb(shared, cloud.state, outcome)
+        order = jax.random.fold_in(order_key, bin)
+        state, log = absorb_in_any_order(stepper, shared, cloud.state, outcome, order)
         edge = bin + 1
         cloud, weights, heights = weigh(
             _Cloud(state, cloud.logs + log - density, cloud.log_mass), edge
@@ -112,7 +114,7 @@ def run_population(
         history = jax.tree.map(lambda all, one: all.at[slot].set(one), history, saved)
 
         def resample(cloud: _Cloud) -> _Cloud:
-            chosen = _systematic(weights, jax.random.fold_in(resampling_key, bin))
+            chosen = systematic(weights, jax.random.fold_in(resampling_key, bin))
             state = jax.tree.map(lambda leaf: leaf[..., chosen], cloud.state)
             return _Cloud(state, -jnp.log(heights[chosen]), cloud.log_mass)
 
@@ -152,14 +154,3 @@ def run_population(
     cloud, weights, _ = weigh(cloud, jnp.int32(schedule.bins))
     history = history._replace(tallies=guide.finish(history.tallies))
     return history, guide.review(cloud.state, weights)
-
-
-def _systematic(weights: Array, key: Array) -> Array:
-    """The parents of a new generation, each of which has its mean number of children, rounded."""
-    lanes, running = len(weights), jnp.cumsum(weights)
-    offset = jax.random.uniform(key, (), weights.dtype)
-    # Rounding makes a parallel sum uneven, which must not give children to a weight of zero.
-    ends = jnp.where(weights > 0, jnp.ceil(running * (lanes / running[-1]) - offset), 0)
-    starts = jnp.pad(jax.lax.cummax(ends.astype(jnp.int32))[:-1], (1, 0))
-    parents = jnp.where(weights > 0, jnp.arange(lanes, dtype=jnp.int32), 0)
-    return jax.lax.cummax(jnp.zeros(lanes, jnp.int32).at[starts].max(parents, mode="drop"))

@@ -12,10 +12,11 @@ from jax import Array
 from qhtjax.engine.chunks import each_chunk, progress_bar
 from qhtjax.engine.loop import Schedule
 from qhtjax.engine.noise import check_key
+from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.tuning import call, on_host
 from qhtjax.inference.unobserved.particles import AbstractGuide, History, run_population
 from qhtjax.status import Status, flag, python_integer, worst
-from qhtjax.tracing import compiled, forbid_derivative
+from qhtjax.tracing import compiled
 
 _FEWEST_EFFECTIVE = 8  # particles in a typical population, below which its bias rivals the error
 _MOST_NUMBERS = 2**31
@@ -27,7 +28,7 @@ _NO_DERIVATIVE = (
 
 
 class Census(NamedTuple):
-    """So many `populations`, of `size` particles each."""
+    """So many `populations`, each of an even `size`."""
 
     populations: int
     size: int
@@ -36,7 +37,7 @@ class Census(NamedTuple):
     def of(cls, particles: Any, least: int) -> "Census":
         particles = python_integer(particles, "particles", least=least)
         populations = 32 if particles >= 4096 else 16
-        return cls(populations, -(-particles // populations))
+        return cls(populations, 2 * -(-particles // (2 * populations)))
 
     @property
     def particles(self) -> int:
@@ -51,7 +52,7 @@ class _Plan(NamedTuple):
 
 
 def run_populations(
-    make_guide: Callable[[Any, Any], AbstractGuide],
+    make_guide: Callable[..., AbstractGuide],
     summarise: Callable[[Any, History, Census], tuple[Any, Array]],
     common: Any,
     members: Any,
@@ -73,7 +74,7 @@ def run_populations(
     check_key(key)
     _check_size(common.stepper.footprint * census.size, "Use fewer `particles`.")
     _check_size(kept * census.populations * (schedule.segments + 1), "Raise `save_every`.")
-    common, members = _without_derivative((common, members))
+    common, members = without_derivative((common, members), _NO_DERIVATIVE)
     plan = _Plan(make_guide, summarise, schedule, census)
     count = len(jax.tree.leaves(members)[0])
     if not on_host(common, members, key):
@@ -108,14 +109,6 @@ def _check_size(numbers: int, fix: str) -> None:
             f"The particles would hold about {numbers:.2g} numbers, and the limit is "
             f"{_MOST_NUMBERS:.2g}. {fix}"
         )
-
-
-def _without_derivative(tree: Any) -> Any:
-    def guard(leaf: Any) -> Any:
-        traced = isinstance(leaf, jax.core.Tracer)
-        return forbid_derivative(leaf, _NO_DERIVATIVE) if traced else leaf
-
-    return jax.tree.map(guard, tree)
 
 
 def _run_group(

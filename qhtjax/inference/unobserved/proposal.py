@@ -27,7 +27,7 @@ def draw_currents(means: Sequence[Array], normals: Sequence[Array]) -> tuple[tup
 def draw_index(terms: Sequence[Array], uniform: Array) -> tuple[Array, Array]:
     """An index drawn in proportion to `terms`, and its probability."""
     *tails, total = itertools.accumulate(reversed(terms))  # from the small end
-    index = once(sum((uniform * total <= tail).astype(jnp.int32) for tail in tails))
+    index = once(rows.total(tuple((uniform * total <= tail).astype(jnp.int32) for tail in tails)))
     chosen = terms[0]
     for position, term in enumerate(terms[1:], 1):
         chosen = jnp.where(index == position, term, chosen)

@@ -22,6 +22,7 @@ from qhtjax.inference.unobserved.ensembles import (
 from qhtjax.inference.unobserved.moments import Moments, purity_of, smoothed_weights
 from qhtjax.inference.unobserved.task import Task, observed_outcomes
 from qhtjax.models.linear_form import AbstractLinearForm
+from qhtjax.models.quantum.equation import as_density_matrix
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.solvers.coordinates import dagger, functional, rescale, to_coordinates, to_matrix, trace
@@ -51,10 +52,8 @@ def sum_over_resets(task: Task, members: Any, throw: bool) -> tuple[Moments, Arr
     size = 1 + len(counters)
     clicks = [Click(j, 1 + k, x) for j in range(size) for k, x in enumerate(counters)]
     run, form = plan_linear(with_register(task, clicks, size, 0), task.record, task.solver, throw)
-    if form.space.cells:
-        raise ValueError(Status.NO_FINITE_ENSEMBLE.message)
     depth = min(max(members // len(counters), 1), task.schedule.bins)
-    inputs = task.model.initial_state(), observed_outcomes(run), task.effects
+    inputs = as_density_matrix(task.model.initial), observed_outcomes(run), task.effects
     moments, merged = compiled(_sum)(form, *inputs, depth, task.entropy)
     moments = jax.tree.map(lambda leaf: leaf[:, task.schedule.edges], moments)
     lost = flag(Status.NO_FINITE_ENSEMBLE, merged > allowed_impurity(dtype))

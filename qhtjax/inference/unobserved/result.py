@@ -150,12 +150,18 @@ class Report(eqx.Module):
         """The same from independent populations. No error is below what one particle could add."""
         mean = jax.tree.map(lambda leaf: leaf.mean(0), samples)
         varied = *self.values(samples.state), 2 * overlap(mean.state[None], samples.state)
-        sizes: Any = None if self.operators is None else norm(self.operators)[None]
+        sizes: Any = None if self.operators is None else _typical_sizes(self.operators, mean.state)
         errors = tuple(
             None if x is None else jnp.maximum(standard_error(x), size / particles)
             for x, size in zip(varied, (1.0, sizes, 1.0), strict=True)
         )
         return _fields(mean, self.values(mean.state), errors)
+
+
+def _typical_sizes(operators: Array, states: Array) -> Array:
+    """Each operator's root mean square in each state, plus its norm shared among the levels."""
+    squares = overlap((dagger(operators) @ operators).astype(states.dtype)[None], states[:, None])
+    return jnp.sqrt(abs(squares)) + (norm(operators) / states.shape[-1]).astype(squares.dtype)[None]
 
 
 def _fields(moments: Moments, values: tuple, errors: tuple) -> dict[str, Any]:

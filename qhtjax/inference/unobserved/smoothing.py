@@ -67,6 +67,8 @@ def smooth_quantum(
     hidden = () if unobserved is None else as_detectors(unobserved)
     if hidden:
         completed(model, plain_detectors(hidden))  # checks their shapes
+        if method != "particles" and model.controllers:
+            raise ValueError('Observed adaptive detectors need `method="particles"`.')
     report = Report.of(observables, model.dimension, save_states)
     schedule = schedule_for(run.clock, save_every)
     matches, clicks = audit(model, hidden, run.clock, run.steppers[0].dtype)
@@ -82,7 +84,7 @@ def smooth_quantum(
     status = jnp.where(forbidden, jnp.int32(Status.IMPOSSIBLE_RECORD), status)
     if throw and is_concrete(status):
         enforce(None, status)
-    effects = future.effects.reshape(run.count, *future.effects.shape[-3:])
+    effects = future.effects.reshape(run.count, *future.effects.shape[len(run.batch_shape) :])
     entropy = model.dimension == 2 if entropy is None else bool(entropy)
     task = Task(model, hidden, record, run, effects, schedule, entropy, solver, progress)
 

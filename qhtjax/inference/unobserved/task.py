@@ -10,6 +10,7 @@ from qhtjax.inference.replay import Run
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.record import Record
 from qhtjax.solvers.bin_map import Outcome
+from qhtjax.solvers.coordinates import dagger
 
 
 class Task(NamedTuple):
@@ -17,7 +18,8 @@ class Task(NamedTuple):
 
     Attributes:
         run: The model as planned for `record`.
-        effects: `(records, bins + 1, d, d)`, of trace 1.
+        effects: `(records, bins + 1, d, d)`, of trace 1. Observed finite-state controllers add an
+            axis over their states before the last two.
         entropy: Whether the true states' entropy is wanted.
     """
 
@@ -42,4 +44,5 @@ def filtered_states(task: Task, model: QuantumModel) -> tuple[Array, Array]:
     """The states of `model` at the saved edges and their `Status`, for a flat batch."""
     options: Any = {"solver": task.solver, "throw": False, "progress": task.progress}
     result: Any = filter(model, task.record, save_every=task.schedule.save_every, **options)
-    return result.states.reshape(-1, *result.states.shape[-3:]), result.status.reshape(-1)
+    states = result.states.reshape(task.run.count, len(result.times), model.dimension, -1)
+    return states * dagger(states) if model.gives_kets else states, result.status.reshape(-1)

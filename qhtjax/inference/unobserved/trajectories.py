@@ -8,10 +8,15 @@ from jax import Array
 from qhtjax.inference.preparation import plan_all
 from qhtjax.inference.unobserved.completion import completed
 from qhtjax.inference.unobserved.guides import Evidence, Setting, guide_for
+from qhtjax.inference.unobserved.kets import OnKets
 from qhtjax.inference.unobserved.particles import History
 from qhtjax.inference.unobserved.populations import Census, run_populations
 from qhtjax.inference.unobserved.result import Report
 from qhtjax.inference.unobserved.task import Task, observed_outcomes
+from qhtjax.models.adaptive.detector import plain_detectors
+from qhtjax.models.quantum.large.timeline import is_known
+from qhtjax.models.quantum.model import QuantumModel
+from qhtjax.models.quantum.planning import TABULATED
 from qhtjax.status import Status, worst
 
 _FEWEST_PARTICLES = 512
@@ -28,7 +33,7 @@ def sample_true_states(
     whole = completed(model, task.unobserved)
     hidden = whole.channels[0] - model.channels[0], whole.channels[1] - model.channels[1]
     (stepper,), planned = plan_all(
-        [whole],
+        [OnKets(whole, whole) if _suits_kets(whole, task.solver) else whole],
         task.run.clock,
         solver=task.solver,
         throw=throw,
@@ -36,11 +41,12 @@ def sample_true_states(
         max_counts=observer.max_counts + _SPARE_COUNTS * bool(hidden[1]),
         draws=bool(hidden[1]),
     )
+    effects = task.effects.reshape(*task.effects.shape[:2], -1, levels, levels)
     fields, status = run_populations(
         guide_for,
         _summarise,
         Setting(stepper, clicks, report, hidden, task.entropy),
-        Evidence(observed_outcomes(task.run), task.effects),
+        Evidence(observed_outcomes(task.run), effects),
         schedule=task.schedule,
         census=census,
         key=key,
@@ -48,6 +54,16 @@ def sample_true_states(
         progress=task.progress,
     )
     return fields, worst(status, planned)
+
+
+def _suits_kets(whole: QuantumModel, solver: Any) -> bool:
+    """Whether the true state is pure, and too large for its maps to be tabulated."""
+    if whole.dimension <= TABULATED or whole.initial.ndim > 1 or whole.controllers or solver:
+        return False
+    return all(
+        is_known(each.efficiency, 1) and is_known(getattr(each, "dark_rate", 0), 0)
+        for each in plain_detectors(whole.detectors)
+    )
 
 
 def _summarise(setting: Setting, history: History, census: Census) -> tuple[Any, Any]:

@@ -15,11 +15,10 @@ from qhtjax.engine.loop import LogSum
 from qhtjax.inference.preparation import edge_times, schedule_for
 from qhtjax.inference.replay import plan_run
 from qhtjax.inference.unobserved.completion import lost_parts
-from qhtjax.inference.unobserved.kets import KetGuide, KetSetting, Unravelled, square_root
+from qhtjax.inference.unobserved.kets import KetGuide, KetSetting, OnKets, square_root, unravelled
 from qhtjax.inference.unobserved.particles import History
 from qhtjax.inference.unobserved.populations import Census, run_populations, standard_error
 from qhtjax.inference.unobserved.task import observed_outcomes
-from qhtjax.models.adaptive.detector import Adaptive
 from qhtjax.models.detectors import Counter, dark_rate_status
 from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import sample
@@ -81,7 +80,7 @@ def filter_wavefunctions(
     >>> print(f"{found.value:.4f} ± {found.standard_error:.4f}")  # ln cosh 1.4 - 2
     -1.2341 ± 0.0000
     """
-    if not isinstance(model, QuantumModel) or any(isinstance(x, Adaptive) for x in model.detectors):
+    if not isinstance(model, QuantumModel) or model.controllers:
         raise ValueError(
             "`filter_wavefunctions` takes a `qht.QuantumModel` whose detectors are not adaptive. "
             "Use `qht.filter` for any other."
@@ -89,7 +88,7 @@ def filter_wavefunctions(
     if not python_number(confidence, "confidence") < 1:
         raise ValueError(f"`confidence` must lie between 0 and 1, not {confidence}.")
     census = Census.of(particles, _FEWEST_PARTICLES)
-    run = plan_run([Unravelled(model)], record, solver=solver, throw=throw)
+    run = plan_run([OnKets(model, unravelled(model))], record, solver=solver, throw=throw)
     stepper, schedule = run.steppers[0], schedule_for(run.clock, save_every)
     wanted = 0 if observables is None else len(observables)
     dark = _dark_counts(model, run.clock, stepper.dtype)
@@ -130,7 +129,7 @@ def _dark_counts(model: QuantumModel, clock: Clock, dtype: Any) -> Array | None:
         means = [sample(rate, clock.time(bin, 0.5), bin, dtype) for rate in rates]
         return jnp.stack(means) * float(clock.dt)
 
-    return jax.vmap(one)(np.arange(clock.bins, dtype=np.int32))
+    return jax.vmap(one)(jnp.arange(int(clock.bins), dtype=jnp.int32))
 
 
 def _summarise(setting: KetSetting, history: History, census: Census) -> tuple[Any, Array]:

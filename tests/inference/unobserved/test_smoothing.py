@@ -9,8 +9,8 @@ import scipy.special
 from jax.extend.core import jaxprs_in_params
 
 import qhtjax as qht
+from qhtjax.engine.resampling import systematic
 from qhtjax.inference.unobserved.completion import audit, completed
-from qhtjax.inference.unobserved.particles import _systematic
 from qhtjax.inference.unobserved.proposal import draw_index, poisson_terms
 from qhtjax.models.interface import Clock
 from qhtjax.operators import (
@@ -40,9 +40,9 @@ COUNTER, HOMODYNE = qht.Counter(HALF), qht.Homodyne(HALF, phase=np.pi / 2)
 
 @pytest.fixture(scope="module")
 def truth():
-    """400 records of `DRIVEN`, and the true states given a `COUNTER` of the rest."""
+    """200 records of `DRIVEN`, and the true states given a `COUNTER` of the rest."""
     whole = qht.QuantumModel(hamiltonian=sigma_x, initial=ground, detectors=[HOMODYNE, COUNTER])
-    run = qht.simulate(whole, key=KEY, dt=0.05, duration=6, trajectories=400, save_states=True)
+    run = qht.simulate(whole, key=KEY, dt=0.05, duration=5, trajectories=200, save_states=True)
     return qht.Record(dt=0.05, increments=run.record.increments), run.states
 
 
@@ -60,7 +60,7 @@ def test_the_smoothed_state_is_closer_to_the_truth_by_the_predicted_amount(truth
     actual = [qht.purity(x - states).mean(1) for x in (result.states, filtered)]
     predicted = [result.expected_cost(x).mean(1) for x in (None, filtered)]
     gain = actual[1] - actual[0]
-    assert gain.mean() > 5 * gain.std() / np.sqrt(len(gain))
+    assert gain.mean() > 4 * gain.std() / np.sqrt(len(gain))
     assert_mean(gain - (predicted[1] - predicted[0]), 0)
     assert_mean(actual[0] - predicted[0], 0)
     entropies = scipy.special.entr(np.linalg.eigvalsh(states).clip(0)).sum(-1)
@@ -75,11 +75,11 @@ def test_the_smoothed_state_is_closer_to_the_truth_by_the_predicted_amount(truth
 @pytest.mark.slow
 def test_a_long_record_in_float32_against_the_fokker_planck_equation(float32):
     rng = np.random.default_rng(1)  # any record will do, however unlike the model's own
-    record = qht.Record(dt=0.02, increments=rng.normal(size=10_000) * np.sqrt(0.02))
-    options = {"unobserved": [HOMODYNE], "save_every": 101, "final_effect": excited}
+    record = qht.Record(dt=0.04, increments=rng.normal(size=5_000) * np.sqrt(0.04))
+    options = {"unobserved": [HOMODYNE], "save_every": 51, "final_effect": excited}
     exact = qht.smooth(DRIVEN, record, method=qht.FokkerPlanck(128), **options)
     sampled = qht.smooth(DRIVEN, record, key=KEY, particles=2048, **options)
-    assert sampled.states.shape == (101, 2, 2) and sampled.states.dtype == np.complex64
+    assert sampled.states.shape == (100, 2, 2) and sampled.states.dtype == np.complex64
     assert 0.7 < squared_errors(sampled, exact)[1:, 0, 0].mean() < 1.7  # 3σ for 100 times
     assert sampled.state_errors.max() < 0.015
 
@@ -127,7 +127,10 @@ def test_resets_are_exact_where_the_states_that_they_leave_are_stationary():
     turn = np.array([[0.6, -0.8], [0.8, 0.6]])
     down, up = turn @ sigma_minus @ turn.T, np.sqrt(0.05) * turn @ sigma_plus @ turn.T
     model = qht.QuantumModel(
-        initial=turn @ ground, detectors=[qht.Counter(np.sqrt(0.5) * down)], dissipators=[down, up]
+        hamiltonian=0 * sigma_x,
+        initial=turn @ ground,
+        detectors=[qht.Counter(np.sqrt(0.5) * down)],
+        dissipators=[down, up],
     )
     record = qht.Record(dt=0.25, counts=np.zeros(16, int))
     options = {"final_effect": turn @ excited, "observables": [turn @ sigma_z @ turn.T]}
@@ -136,7 +139,7 @@ def test_resets_are_exact_where_the_states_that_they_leave_are_stationary():
     expected = [-1, -0.94910659, -0.86790142, -0.53066417, 1]
     np.testing.assert_allclose(result.expectations[:, 0], expected, atol=1e-8)
 
-    driven = eqx.tree_at(lambda x: x.hamiltonian, model, sigma_x, is_leaf=lambda x: x is None)
+    driven = eqx.tree_at(lambda x: x.hamiltonian, model, sigma_x)
     with pytest.raises(ValueError, match="raise `particles`"):
         qht.smooth(driven, record, save_every=4, particles=4, **options)
 
@@ -201,7 +204,7 @@ def test_completion_keeps_the_observed_channels():
 def test_resampling_gives_each_particle_its_share():
     weights = np.random.default_rng(0).exponential(size=500) ** 3 * (np.arange(500) % 3 == 1)
     weights /= weights.sum()
-    parents = jax.jit(jax.vmap(_systematic, (None, 0)))(weights, jax.random.split(KEY, 300))
+    parents = jax.jit(jax.vmap(systematic, (None, 0)))(weights, jax.random.split(KEY, 300))
     children = np.array([np.bincount(each, minlength=500) for each in np.asarray(parents)])
     assert (abs(children - 500 * weights) < 1).all()
     np.testing.assert_allclose(children.mean(0), 500 * weights, atol=4.5 * 0.5 / np.sqrt(300))

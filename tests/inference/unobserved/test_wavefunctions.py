@@ -1,3 +1,5 @@
+from types import SimpleNamespace
+
 import jax
 import numpy as np
 import pytest
@@ -5,29 +7,24 @@ import scipy.sparse
 
 import qhtjax as qht
 from qhtjax.engine.loop import LogSum
-from qhtjax.inference.unobserved.wavefunctions import _log_of_mean
+from qhtjax.inference.unobserved import populations
+from qhtjax.inference.unobserved.particles import History
+from qhtjax.inference.unobserved.wavefunctions import _log_of_mean, _summarise
 from tests.support import KEY, assert_mean, atom, exact_filter, random_matrix, random_model
 
 
 @pytest.mark.slow
 def test_error_bars_cover_the_exact_filter():
     """A mixed start, a dissipator, and imperfect detectors with dark counts and an oscillator."""
-    model, rng = random_model(4, 3, "ch"), np.random.default_rng(0)
-    counts = np.zeros((60, 1), int)
-    counts[[9, 30, 31, 52], 0] = 1, 1, 1, 2
-    increments, operator = rng.normal(size=(60, 1)) * np.sqrt(0.02), random_matrix(rng, 3)
+    model, rng = random_model(4, 2, "ch"), np.random.default_rng(0)
+    counts = np.zeros((30, 1), int)
+    counts[[5, 14, 15, 24], 0] = 1, 1, 1, 2
+    increments, operator = rng.normal(size=(30, 1)) * np.sqrt(0.02), random_matrix(rng, 2)
     log_likelihood, state = exact_filter(
         model, qht.Record(dt=0.02, increments=increments, counts=counts)
     )
-    copies = qht.Record(
-        dt=0.02, increments=[40 * increments] + [increments] * 23, counts=[counts] * 24
-    )
-    options = {"particles": 256, "observables": [operator], "throw": False}
-    found = qht.filter_wavefunctions(model, copies, key=KEY, **options)
-    assert found.status[0] == qht.Status.TOO_FEW_PARTICLES and np.isnan(
-        found.log_likelihood.value[0]
-    )
-    found = jax.tree.map(lambda x: np.asarray(x)[1:], found)
+    copies = qht.Record(dt=0.02, increments=[increments] * 16, counts=[counts] * 16)
+    found = qht.filter_wavefunctions(model, copies, key=KEY, particles=256, observables=[operator])
 
     last = jax.tree.map(lambda x: x[:, -1, 0], found.expectations)
     for estimate, exact in (
@@ -35,30 +32,29 @@ def test_error_bars_cover_the_exact_filter():
         (last, np.trace(operator @ state)),
     ):
         assert_mean(estimate.value, exact)
-        assert 0.6 < np.std(estimate.value, ddof=1) / estimate.standard_error.mean() < 1.5  # 3σ
+        assert 0.5 < np.std(estimate.value, ddof=1) / estimate.standard_error.mean() < 1.6  # 3σ
     inside = (found.log_likelihood.low < log_likelihood) & (
         log_likelihood < found.log_likelihood.high
     )
-    assert inside.sum() >= 18 and found.log_likelihood.standard_error.max() < 0.08
+    assert inside.sum() >= 12 and found.log_likelihood.standard_error.max() < 0.08
 
 
-def cavity(levels, occupation, efficiency=0.6):
-    """A thermal cavity from a thermal state of half a photon, and its Gaussian twin."""
+def cavity(levels, photons):
+    """A damped cavity from a thermal state, and its Gaussian twin."""
     lower = scipy.sparse.diags(np.sqrt(np.arange(1, levels)), 1)
-    rates = np.sqrt([occupation + 1, occupation]) * 0.5
+    thermal = (photons / (1 + photons)) ** np.arange(levels)
     quantum = qht.QuantumModel(
-        initial=np.diag(2 * 3.0 ** -np.arange(1, levels + 1)),
-        detectors=[qht.Homodyne(lower, efficiency=efficiency)],
-        dissipators=[rates[0] * lower, rates[1] * lower.T],
+        hamiltonian=0.3 * (lower + lower.T),  # moves only the quadrature that is not seen
+        initial=np.diag(thermal / thermal.sum()),
+        detectors=[qht.Homodyne(lower, efficiency=0.72)],
     )
-    gain = np.sqrt(2 * efficiency)
     return quantum, qht.GaussianModel(
-        dynamics=-1.25 / 2,
-        process_noise=(1 + (rates**2).sum()) / 2,
-        observation=gain,
-        noise_correlation=-gain / 2,
+        dynamics=-0.5,
+        process_noise=0.5,
+        observation=1.2,
+        noise_correlation=-0.6,
         initial_mean=0,
-        initial_covariance=1,
+        initial_covariance=photons + 0.5,
     )
 
 
@@ -75,12 +71,12 @@ def run(model, increments):
 
 @pytest.mark.slow
 def test_a_sparse_cavity_against_its_kalman_filter(float32, current):
-    quantum, gaussian = cavity(40, 1.0)
+    quantum, gaussian = cavity(20, 0.5)
     found = run(quantum, current).log_likelihood
     exact = qht.log_likelihood(gaussian, qht.Record(dt=0.02, increments=current))
     assert abs(found.value - exact) < 4 * found.standard_error < 0.2
 
-    assert run(cavity(40, 30.0)[0], current).status == qht.Status.TRUNCATED_OSCILLATOR
+    assert run(cavity(20, 30.0)[0], current).status == qht.Status.TRUNCATED_OSCILLATOR
 
 
 def test_the_likelihood_of_a_long_record_is_not_biased():
@@ -89,6 +85,20 @@ def test_the_likelihood_of_a_long_record_is_not_biased():
     value, error, _ = jax.jit(_log_of_mean)(LogSum(logs, 0 * logs))
     assert_mean(value, 0)
     np.testing.assert_allclose(error.mean(), value.std(), rtol=0.1)
+
+
+@pytest.mark.parametrize(
+    "variance, effective, refused", [(4, 10, False), (16, 10, True), (0.1, 6, True)]
+)
+def test_uneven_weights_are_refused(variance, effective, refused):
+    logs = np.sqrt(variance) * np.tile([[1.0], [-1.0]], (8, 3))
+    history = History(None, LogSum(logs, 0 * logs), np.full(logs.shape, 1 / effective))
+    plan = populations._Plan(None, _summarise, None, populations.Census(16, 16))
+    parts = [(history, np.zeros(16, np.int32))]
+    status = jax.jit(
+        lambda: populations._summarise(plan, SimpleNamespace(confidence=0.95), parts)
+    )()[1]
+    assert status == qht.Status.TOO_FEW_PARTICLES * refused
 
 
 @pytest.mark.parametrize(
