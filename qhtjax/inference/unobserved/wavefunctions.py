@@ -21,12 +21,12 @@ from qhtjax.inference.unobserved.populations import Census, run_populations, sta
 from qhtjax.inference.unobserved.task import observed_outcomes
 from qhtjax.models.detectors import Counter, dark_rate_status
 from qhtjax.models.interface import Clock
-from qhtjax.models.modulated import sample
+from qhtjax.models.modulated import pin_functions, sample
 from qhtjax.models.quantum.equation import state_status
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.record import Record
 from qhtjax.status import Status, conclude, flag, python_number, worst
-from qhtjax.tracing import is_concrete
+from qhtjax.tracing import is_concrete, run_once
 
 _FEWEST_PARTICLES = 256
 _WIDEST_SPREAD = 9.0  # the variance of the populations' log-likelihoods
@@ -124,12 +124,14 @@ def _dark_counts(model: QuantumModel, clock: Clock, dtype: Any) -> Array | None:
     if all(not callable(rate) and is_concrete(rate) and not np.any(rate) for rate in rates):
         return None
     clock.check_lengths({len(rate) for rate in rates if not callable(rate) and rate.ndim})
+    return run_once(_over_bins, pin_functions(rates), clock, int(clock.bins), dtype)
 
+
+def _over_bins(rates: list[Any], clock: Clock, bins: int, dtype: Any) -> Array:
     def one(bin: Array) -> Array:
-        means = [sample(rate, clock.time(bin, 0.5), bin, dtype) for rate in rates]
-        return jnp.stack(means) * float(clock.dt)
+        return jnp.stack([sample(rate, clock.time(bin, 0.5), bin, dtype) for rate in rates])
 
-    return jax.vmap(one)(jnp.arange(int(clock.bins), dtype=jnp.int32))
+    return jax.vmap(one)(jnp.arange(bins, dtype=jnp.int32)) * clock.dt.astype(dtype)
 
 
 def _summarise(setting: KetSetting, history: History, census: Census) -> tuple[Any, Array]:
