@@ -70,6 +70,7 @@ def time_qhtjax(workload: Workload, backend: str) -> dict:
             hamiltonian=hamiltonian,
             initial=qht.operators.fock(workload.dimension, 0),
             detectors=[detector[workload.detection](jump, efficiency=EFFICIENCY)],
+            truncated=False,  # both sides solve the same finite system
         )
 
     count, models = workload.trajectories[ON_GPU], (model(RIVAL_DRIVE), model(DRIVE))

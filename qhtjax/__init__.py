@@ -2,11 +2,23 @@
 
 from qhtjax import operators, scenarios
 from qhtjax.decision.chernoff import Chernoff, chernoff, log_moment
+from qhtjax.decision.confusion import Confusion, confusion_matrix
+from qhtjax.decision.entropy import RelativeEntropy, relative_entropy
 from qhtjax.decision.errors import ErrorProbabilities, error_probabilities
 from qhtjax.decision.estimates import Estimate
 from qhtjax.decision.inversion import ExactErrors, exact_error_probabilities
 from qhtjax.decision.likelihood_ratio import log_likelihood_ratio, posterior
+from qhtjax.decision.limit.bound import QuantumLimit, quantum_limit
+from qhtjax.decision.measuring_time import measuring_time
 from qhtjax.decision.rules import Decision, bayes_threshold, decide, neyman_pearson_threshold
+from qhtjax.decision.sequential.errors import SequentialErrors, sequential_errors
+from qhtjax.decision.sequential.records import (
+    SequentialState,
+    SequentialStream,
+    sequential_stream,
+    sequential_test,
+)
+from qhtjax.decision.sequential.rule import SequentialDecision
 from qhtjax.design.ensembles import Ensemble, find_ensembles
 from qhtjax.design.oscillators import OscillatorFit, ensemble_residual, fit_oscillators
 from qhtjax.inference.filtering import Filtered, filter, log_likelihood
@@ -32,6 +44,7 @@ from qhtjax.models.gaussian.kalman_bucy import GaussianState
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.hybrid.model import HybridModel
 from qhtjax.models.interface import AbstractModel
+from qhtjax.models.mixture.model import MixtureModel
 from qhtjax.models.modulated import Modulated
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.files import read_record
@@ -45,6 +58,7 @@ __all__ = [
     "Adaptive",
     "Axis",
     "Chernoff",
+    "Confusion",
     "Controller",
     "Counter",
     "Decision",
@@ -66,12 +80,19 @@ __all__ = [
     "Homodyne",
     "HybridModel",
     "MarkovModel",
+    "MixtureModel",
     "Modulated",
     "OscillatorFit",
     "PastProbabilities",
+    "QuantumLimit",
     "QuantumModel",
     "Record",
+    "RelativeEntropy",
     "Retrofiltered",
+    "SequentialDecision",
+    "SequentialErrors",
+    "SequentialState",
+    "SequentialStream",
     "Simulation",
     "Smoothed",
     "SmoothedQuantum",
@@ -81,6 +102,7 @@ __all__ = [
     "StreamState",
     "bayes_threshold",
     "chernoff",
+    "confusion_matrix",
     "decide",
     "ensemble_residual",
     "error_probabilities",
@@ -92,15 +114,21 @@ __all__ = [
     "log_likelihood",
     "log_likelihood_ratio",
     "log_moment",
+    "measuring_time",
     "neyman_pearson_threshold",
     "operators",
     "past_probabilities",
     "posterior",
     "purity",
+    "quantum_limit",
     "read_record",
+    "relative_entropy",
     "retrofilter",
     "riccati",
     "scenarios",
+    "sequential_errors",
+    "sequential_stream",
+    "sequential_test",
     "simulate",
     "smooth",
     "steady_covariance",

@@ -10,9 +10,14 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
 # For each notebook: the text to replace, and a line that it must print.
 CASES = {
+    "state_smoothing": ({"qht.FokkerPlanck()": "qht.FokkerPlanck(128)"}, "x = -0.747, z = -0.217"),
     "force_detection": ({"20_000": "2000", "30, 25)": "30, 3)"}, "false alarm 1.878459e-12"),
     "energy_quantization": (
-        {"= 4000": "= 64", "[0.1, 0.25, 0.5, 1.0], [0.02, 0.05, 0.1]": "[0.5], [0.05]", "duration = 20": "duration = 160"},
+        {
+            "= 4000": "= 64",
+            "[0.1, 0.25, 0.5, 1.0], [0.02, 0.05, 0.1]": "[0.5], [0.05]",
+            "duration = 20": "duration = 160",
+        },
         "γR = 0.05: γT = [",
     ),
 }

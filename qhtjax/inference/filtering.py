@@ -18,7 +18,7 @@ class Filtered(eqx.Module):
 
     Attributes:
         times: `(edges,)`, the saved bin edges.
-        states: `(..., edges, d, d)`. Zero from a bin that the model forbids onwards.
+        states: `(..., edges, *state)`, as the model gives them. Zero from a forbidden bin on.
         expectations: `(..., edges, observables)`, real for concrete Hermitian observables.
         signals: `(..., edges, channels)`, the predicted currents and click rates, in the order
             of the detectors.

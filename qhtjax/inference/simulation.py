@@ -25,7 +25,7 @@ class Simulation(eqx.Module):
     Attributes:
         record: What the detectors saw, or `None` if there are none or it was not saved.
         times: `(edges,)`, the saved bin edges.
-        states: `(..., edges, d, d)`, each given its record so far.
+        states: `(..., edges, *state)`, each given its record so far.
         expectations: `(..., edges, observables)`, real for concrete Hermitian observables.
         hidden: `(..., edges, ...)`, the path of the classical process behind the record: a chain's
             state, the centre of a grid's cell, or the classical variables of a Gaussian model.

@@ -141,7 +141,7 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
         drifts = [leaf for leaf in leaves if isinstance(leaf, Drift)]
         if not drifts:
             raise ValueError("`Splitting` needs the terms from `model.terms(control)`.")
-        equation: Any = drifts[0].equation
+        equation: Any = drifts[0].equation.tree
         dt, increments = terms.contr(t0, t1)
 
         def at(fraction: Any) -> Any:

@@ -1,18 +1,17 @@
-"""The linear filtering equation in real coordinates, as pure functions for diffrax."""
+"""The linear filtering equation in real coordinates, as pure functions for diffrax.
 
-from typing import Any, Protocol
+An `equation` is anything whose `generator(time, dtype)` gives a `Generator`.
+"""
+
+from typing import Any
 
 import equinox as eqx
 import jax
 from jax import Array
 
 from qhtjax.solvers.coordinates import to_coordinates, to_matrix
-from qhtjax.solvers.generator import Generator, back_action
-from qhtjax.tracing import full_precision
-
-
-class Equation(Protocol):
-    def generator(self, time: Any, dtype: Any) -> Generator: ...
+from qhtjax.solvers.generator import back_action
+from qhtjax.tracing import RealLeaves, full_precision
 
 
 def refuse_counters(counters: int) -> None:
@@ -26,12 +25,12 @@ def refuse_counters(counters: int) -> None:
 class Drift(eqx.Module):
     """The coefficient of dt: `𝓛ρ` in the Itô equation, `(𝓛 - ½Σ𝒞²)ρ` in the Stratonovich one."""
 
-    equation: Equation
+    equation: Any = eqx.field(converter=RealLeaves)
     stratonovich: bool = eqx.field(static=True, default=False)
 
     @full_precision
     def __call__(self, time: Any, state: Array, args: Any = None) -> Array:
-        generator, matrix = self.equation.generator(time, state.dtype), to_matrix(state)
+        generator, matrix = self.equation.tree.generator(time, state.dtype), to_matrix(state)
         refuse_counters(len(generator.counters))
         change = generator.flow()(matrix)
         if self.stratonovich:
@@ -43,10 +42,10 @@ class Drift(eqx.Module):
 class Diffusion(eqx.Module):
     """The coefficient of each current's dY, `𝒞ρ = √η(Lρ + ρL†)`, as a `(d², currents)` matrix."""
 
-    equation: Equation
+    equation: Any = eqx.field(converter=RealLeaves)
 
     @full_precision
     def __call__(self, time: Any, state: Array, args: Any = None) -> Array:
-        generator, matrix = self.equation.generator(time, state.dtype), to_matrix(state)
+        generator, matrix = self.equation.tree.generator(time, state.dtype), to_matrix(state)
         refuse_counters(len(generator.counters))
         return to_coordinates(jax.vmap(lambda x: back_action(x)(matrix))(generator.measured)).T
