@@ -64,9 +64,10 @@ def relative_entropy(
     The options are those of `log_moment`, whose slopes at 0 and 1 these are.
 
     >>> import qhtjax as qht
-    >>> found = relative_entropy(*qht.scenarios.force_detection(), duration=1000)
-    >>> round(found.rate_under_h0.value.item(), 4)
-    0.0705
+    >>> hidden = dict(dynamics=-1.0, process_noise=1.0, initial_mean=[0.0], initial_covariance=0.5)
+    >>> h0, h1 = (qht.GaussianModel(observation=gain, **hidden) for gain in (0.0, 3**0.5))
+    >>> round(relative_entropy(h0, h1, duration=40).rate_under_h0.value.item(), 6)
+    0.125
     """
     confidence = check_confidence(confidence)
     if is_exact(h0, h1, "relative_entropy", key, dt, trajectories):
@@ -94,9 +95,9 @@ def _exact(pair: Pair) -> tuple[tuple, Array]:
     def slopes(duration: Array) -> tuple[Array, Array]:
         def moment(s: Array) -> tuple[Array, Array]:
             found = pair.moment(s, duration)
-            return found.value.sum(), pair.status(found)
+            return found.value, pair.status(found)
 
-        slope, status = jax.grad(moment, has_aux=True)(ends)
+        _, slope, status = jax.jvp(moment, (ends,), (jnp.ones_like(ends),), has_aux=True)
         return slope * (2 * ends - 1), status
 
     if pair.varies:

@@ -1,5 +1,6 @@
 """How often the likelihood-ratio test is wrong."""
 
+import dataclasses
 from typing import Any
 
 import equinox as eqx
@@ -125,6 +126,8 @@ def error_probabilities(
         clock, default_spacing(int(clock.bins)) if save_every is None else save_every
     )
     steppers, planned = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
+    block = min(stepper.longest_block for stepper in steppers)
+    schedule = dataclasses.replace(schedule, longest_block=block)
     backend = choose_backend(backend, steppers)
     test, valid = _test(log_threshold, roc_thresholds, steppers[0].dtype)
     if throw and is_concrete(valid):

@@ -72,6 +72,7 @@ def _lowest_threshold(cloud: Cloud, rate: Array, confidence: float) -> tuple[Arr
     """Choose among values of ln Λ that were seen, each raised beyond its own rounding."""
     seen = cloud.finite_evidence[:, :-2].ravel()
     seen = jnp.append(seen[:: len(seen) // _CANDIDATES], seen.max())
+    seen = jnp.append(seen, -jnp.log(rate))  # which is high enough for any models
     rounding = float(jnp.finfo(seen.dtype).eps) ** 0.5 * abs(seen).max()
     candidates = jnp.sort(seen) + jnp.maximum(rounding, jnp.finfo(seen.dtype).tiny)
     chance = _roc(cloud, candidates, confidence)[0]
@@ -140,7 +141,7 @@ def _interval(chance: _Chance, confidence: float) -> Estimate:
     trusted, tiny = is_trusted(deviations), jnp.finfo(value.dtype).tiny
     error = jnp.hypot(value * log.standard_error, unseen / -math.log((1 - confidence) / 2))
     low = jnp.exp(log.low) * (1 - jnp.minimum(unseen, 1))
-    high = jnp.clip(jnp.exp(log.high) + unseen, tiny, 1)
+    high = jnp.maximum(jnp.minimum(jnp.exp(log.high) + unseen, bound), jnp.maximum(value, tiny))
     return Estimate(
         jnp.where(trusted, value, jnp.nan),
         jnp.where(trusted, error, jnp.nan),

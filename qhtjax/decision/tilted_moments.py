@@ -18,6 +18,8 @@ from qhtjax.engine.tuning import on_host
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import compiled
 
+_STEEPER = 1.5  # over the standard deviation of ln Λ
+
 
 class Least(NamedTuple):
     """The least `value` of a function of s in [0, 1], and its standard error."""
@@ -57,7 +59,19 @@ def _moment(cloud: Cloud, s: Array, confidence: float) -> tuple[Estimate, Array]
     known = (s == 0) | ((s < 0) & forbidden)
     value = jnp.where(known, jnp.where(s == 0, 0, jnp.inf), value)
     deviations = jnp.where(known, 0, deviations)
-    return with_interval(value, deviations, confidence), is_trusted(deviations) & (value > -jnp.inf)
+    trusted = is_trusted(deviations) & (value > -jnp.inf) & _has_light_tail(cloud, s)
+    return with_interval(value, deviations, confidence), known | trusted
+
+
+def _has_light_tail(cloud: Cloud, s: Array) -> Array:
+    """Outside [0, 1] weights are unbounded, and all populations can miss the same heavy tail.
+
+    Such a tail shows as scatter at a steeper tilt, which a normal ln Λ would still bear.
+    """
+    weights, evidence = normalise(cloud.tilted(s).ravel())[0], cloud.finite_evidence.ravel()
+    reach = _STEEPER / jnp.sqrt(weights @ (evidence - weights @ evidence) ** 2)
+    steeper = s + jnp.clip(s - jnp.clip(s, 0, 1), -reach, reach)
+    return is_trusted(log_mean(log_sum(cloud.tilted(steeper)))[1])
 
 
 def sample_least(sampler: Sampler, key: Array, threshold: Any) -> tuple[Least, Least, Array]:

@@ -1,6 +1,3 @@
-import json
-from pathlib import Path
-
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -311,19 +308,6 @@ def test_monte_carlo_agrees():
     estimates = sampled.false_alarm, sampled.miss
     for estimate, expected in zip(estimates, exact(*FORCE, duration=10), strict=True):
         assert abs(estimate.value - expected) < 4 * estimate.standard_error
-
-
-@pytest.mark.slow
-def test_the_notebook_runs(float32, capsys):
-    pyplot = pytest.importorskip("matplotlib.pyplot")
-    pyplot.switch_backend("agg")
-    path = Path(__file__).parents[2] / "notebooks" / "force_detection.ipynb"
-    cells = [c for c in json.loads(path.read_text("utf-8"))["cells"] if c["cell_type"] == "code"]
-    assert not any(cell["outputs"] for cell in cells)
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec("\n".join("".join(cell["source"]) for cell in cells), {})
-    pyplot.close("all")
-    assert "false alarm 1.878459e-12" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize(

@@ -34,10 +34,11 @@ class Either(AbstractProposal):
 
     def block(self, steppers: Steppers, schedule: Schedule, first: Array, supplied: Any) -> Any:
         # A stride may start at an odd bin, so the noise of a pair is numbered by its first bin.
-        return [
-            block_noise(self.keys, 2 * first, schedule.block, True, each.noise_shape, each.dtype)
-            for each in steppers
-        ]
+        noise = {
+            shape: block_noise(self.keys, 2 * first, schedule.block, True, shape, steppers[0].dtype)
+            for shape in dict.fromkeys(each.noise_shape for each in steppers)
+        }
+        return [noise[each.noise_shape] for each in steppers]
 
     def outcome(
         self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
