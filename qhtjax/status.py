@@ -223,7 +223,7 @@ _MESSAGES = {
     ),
     Status.BAD_DISTRIBUTION: (
         "`initial` is not a distribution. Give probabilities from 0 up that sum to 1 or, on a "
-        "grid, a point inside it or a density that is nowhere negative and not zero everywhere."
+        "grid, a density that is nowhere negative and not zero everywhere."
     ),
     Status.BAD_DARK_RATE: "A `dark_rate` must be at least 0.",
     Status.BAD_EFFICIENCY: "An `efficiency` must lie in [0, 1].",

@@ -151,9 +151,14 @@ def hold_up(state: Rows, depths: Rows, unfed: Any) -> tuple[Rows, Rows, Array]:
     return conjugate_by_diagonal(state, sizes), depths, shift
 
 
+def holding_floor(dtype: Any) -> float:
+    """The log of the negligible weight at which `hold_up` keeps a level."""
+    return -40.0 if dtype == np.float32 else -300.0
+
+
 def lift_masses(masses: Rows, depths: Rows, unfed: Any) -> tuple[Rows, Rows, Array]:
     """For `hold_up`: the log of the factor on each mass, the new depths and the log taken out."""
-    floor = -40.0 if rows.total(masses).dtype == np.float32 else -300.0
+    floor = holding_floor(rows.total(masses).dtype)
     logs = each(lambda mass: jnp.log(jnp.where(mass > 0, mass, 1)), masses)
     true = each(
         lambda mass, log, depth: jnp.where(mass > 0, log - depth, NO_WEIGHT), masses, logs, depths

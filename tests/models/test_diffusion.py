@@ -119,18 +119,26 @@ def test_a_poor_grid_is_refused(changes, message):
         qht.log_likelihood(wells(**changes), RECORD)
 
 
+def test_tails_that_a_record_lifts_must_be_resolved():
+    """The signal steps by 18 deviations of the filter. Unchecked, 100 cells are 14 nats off."""
+    exact, on_grid = twins([[-0.01]], [[0.02]], [3], [qht.Axis(-8, 8, 100)])
+    record = qht.Record(dt=0.01, increments=np.repeat([-0.06, 0.06], 500))
+    with pytest.raises(ValueError, match="more `points`"):
+        qht.log_likelihood(on_grid, record)
+
+
 def test_units_do_not_matter(float32):
-    """Picometres and nanoseconds, from a point."""
+    """Picometres and nanoseconds."""
     length, time = 1e-12, 1e-9
     small = qht.DiffusionModel(
         drift=lambda x: (x / length - (x / length) ** 3) * length / time,
         diffusion=0.8 * length**2 / time,
         observation=lambda x: x / length / time**0.5,
-        initial=0.5 * length,
+        initial=lambda x: jnp.exp(-2 * (x / length) ** 2),
         grid=qht.Axis(-3 * length, 3 * length, 48),
     )
     record = qht.Record(dt=RECORD.dt * time, increments=RECORD.increments * time**0.5)
-    expected = qht.log_likelihood(wells(initial=0.5), RECORD)
+    expected = qht.log_likelihood(wells(), RECORD)
     assert qht.log_likelihood(small, record) == approx(expected, abs=1e-4)
 
 
@@ -189,8 +197,8 @@ def test_terms_in_a_plain_diffeqsolve(solver):
         ({"drift": lambda x: jnp.stack([x, x])}, "must give 1 number"),
         ({"drift": jnp.sqrt}, "NaN"),
         ({"click_rates": lambda x: x}, "at least 0"),
-        ({"initial": 5.0}, "not a distribution"),
-        ({"initial": np.ones(3)}, "a function, a point or an array"),
+        ({"initial": lambda x: x}, "not a distribution"),
+        ({"initial": 0.0}, "narrow Gaussian"),
         ({"grid": np.linspace(0, 1, 9)}, "qht.Axis"),
         ({"grid": [qht.Axis(0, 1, 1000)] * 3}, "the limit is"),
     ],

@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 
 import qhtjax as qht
+from qhtjax.models.interface import Clock
 from qhtjax.operators import destroy, fock, ground, sigma_minus, sigma_x, sigma_z
 from tests.support import KEY, PLUS, approx, assert_mean, exact_filter, mean_state
 
@@ -123,6 +124,43 @@ def test_terms_in_a_plain_diffeqsolve():
     weights, _ = model.marginals(model.from_coordinates(end))
     expected = qht.log_likelihood(model, qht.Record(dt=dt, increments=increments))
     assert np.log(weights.sum()) == approx(expected, abs=3e-4)
+
+
+def spin_in(hidden, hamiltonian, detector=None):
+    detectors = [detector or (lambda x: qht.Homodyne(0.1 * sigma_z))]
+
+    def spin(x):
+        x = x.astype(float)
+        return qht.QuantumModel(
+            hamiltonian=hamiltonian(x), initial=ground, detectors=[detectors[0](x)]
+        )
+
+    return qht.HybridModel(hidden=hidden, system=spin)
+
+
+@pytest.mark.slow
+def test_what_the_cells_cannot_follow_is_refused():
+    """A fast switch during an early pulse, a switched dark rate, and a slow field's dephasing."""
+    fast = qht.MarkovModel(rates=100 * RATES, initial=START)
+    pulsed = spin_in(
+        fast, lambda x: qht.Modulated(lambda t: 4 * x * (t < 0.2).astype(float), sigma_x)
+    )
+    slow = qht.MarkovModel(rates=RATES, initial=START)
+    blinking = spin_in(slow, lambda x: None, lambda x: qht.Counter(sigma_minus, dark_rate=59 * x))
+    clock = Clock(0.1, 10)
+    for model in (pulsed, blinking):
+        stepper = model.plan(
+            clock, solver=qht.Splitting(substeps=1), dtype=float, max_counts=4, draws=False
+        )
+        assert stepper.status == qht.Status.TOO_COARSE
+
+    field = qht.DiffusionModel(
+        drift=0, diffusion=0, initial=lambda x: jnp.exp(-(x**2) / 2), grid=qht.Axis(-6, 6, 36)
+    )
+    with pytest.raises(ValueError, match="more `points`"):
+        qht.log_likelihood(
+            spin_in(field, lambda x: x * sigma_x), qht.Record(dt=0.04, increments=np.zeros(256))
+        )
 
 
 def pushed_mirror(levels, points, truncated=None):

@@ -45,7 +45,7 @@ def brute_force(chain, record, nodes=24):
 
 @pytest.mark.parametrize(
     ("states", "currents", "counters", "tolerance"),
-    [(2, 1, 1, 2e-5), (4, 1, 0, 8e-4), (3, 2, 0, 1e-3), (3, 0, 2, 1e-11)],
+    [(2, 1, 1, 2e-5), (5, 1, 0, 8e-4), (3, 2, 0, 1e-3), (3, 0, 2, 1e-11)],
 )
 def test_jumps_inside_a_bin(states, currents, counters, tolerance):
     """About one jump a bin, between signals some 2σ apart. Sampling at the middle is off by 0.1."""
@@ -139,6 +139,18 @@ def test_a_class_that_nothing_feeds_can_come_back(float32):
     state = pieces.update(pieces.init(), record.window(0, 550))
     state = pieces.update(state, record.window(550))
     assert state.log_likelihood == approx(math.log(0.5) + 80, abs=1e-3)
+
+
+@pytest.mark.parametrize("initial", [[0, 0.99, 0.01], [0, 1, 0]])
+def test_the_middle_of_a_ladder_can_come_back(initial, float32):
+    """It sinks by 200 nats and the top by 800, so the top must not feed it while both are held."""
+    chain = qht.MarkovModel(
+        rates=[[0, 0, 0], [0.1, 0, 0], [0, 0.2, 0]], initial=initial, signals=[-5, 5, 15]
+    )
+    record = qht.Record(dt=0.01, increments=np.repeat([-0.05, 0.05], [400, 1200]))
+    # It stays there throughout, or decays too late to be seen.
+    expected = math.log(initial[1]) - 1.6 + math.log(1 + 0.1 / 50)
+    assert qht.log_likelihood(chain, record) == approx(expected, abs=2e-3)
 
 
 def test_forbidden_records_and_outliers():

@@ -20,7 +20,6 @@ from qhtjax.status import Status, enforce, flag, worst
 from qhtjax.tracing import array_module, is_concrete
 
 MOST_CELLS = 2**24
-_POINT_WIDTH = 1.1  # in cells: the narrowest Gaussian that a grid resolves
 
 
 class DiffusionModel(AbstractClassicalModel):
@@ -36,7 +35,7 @@ class DiffusionModel(AbstractClassicalModel):
         diffusion: A number, a variance for each dimension, or a matrix.
         observation: The signal of one current, or a vector with one for each.
         click_rates: The rate of one counter, or a vector with one for each.
-        initial: A density up to a factor, the probabilities of the cells, or a point.
+        initial: A density up to a factor, or the probabilities of the cells.
 
     >>> import jax.numpy as jnp, qhtjax as qht
     >>> wells = DiffusionModel(
@@ -154,7 +153,6 @@ class DiffusionModel(AbstractClassicalModel):
         return motion, _noise_status(variance, covariance)
 
     def _probabilities(self, evaluate: Callable) -> tuple[Any, Any]:
-        inside: Any = True
         if callable(self.initial):
             density = evaluate(self.initial, "`initial`")
             if density.shape != self.shape:
@@ -162,32 +160,16 @@ class DiffusionModel(AbstractClassicalModel):
             weights = density * (self.volumes / self.volumes.max()).astype(density.dtype)
         elif self.initial.shape == self.shape:
             weights = self.initial
-        elif self.initial.size == len(self.axes):
-            weights, inside = self._around(self.initial.ravel())
         else:
             raise ValueError(
-                f"`initial` must be a function, a point or an array of the shape {self.shape}, not "
-                f"of {self.initial.shape}."
+                f"`initial` must be a density function or an array of the shape {self.shape}. For "
+                "a known start, give a narrow Gaussian that spans a few cells."
             )
         xp = array_module(weights)
         weights = xp.asarray(weights).ravel()
         total = weights.sum()
-        valid = (weights >= 0).all() & (total > 0) & xp.isfinite(total) & inside
+        valid = (weights >= 0).all() & (total > 0) & xp.isfinite(total)
         return weights / xp.where(valid, total, 1), flag(Status.BAD_DISTRIBUTION, ~valid)
-
-    def _around(self, point: Any) -> tuple[Any, Any]:
-        """A narrow Gaussian, and whether the point is on the grid."""
-        xp, weights, inside = array_module(point), 1.0, True
-        for number, (axis, x) in enumerate(zip(self.axes, point, strict=True)):
-            centres, span = axis.centres.astype(point.dtype), axis.high - axis.low
-            if axis.periodic:
-                cells = ((centres - x + span / 2) % span - span / 2) * (axis.points / span)
-            else:
-                cells = (centres - x) / axis.widths.astype(point.dtype)
-                inside &= (axis.low <= x) & (x <= axis.high)
-            shape = [-1 if a == number else 1 for a in range(len(self.axes))]
-            weights = weights * xp.exp(-((cells / _POINT_WIDTH) ** 2) / 2).reshape(shape)
-        return weights, inside
 
 
 def _channels(evaluate: Callable, field: Any, name: str, shape: tuple[int, ...]) -> Any:

@@ -10,11 +10,14 @@ from jax import Array
 
 from qhtjax.models.classical.process import Process
 from qhtjax.solvers import rows
+from qhtjax.solvers.classical.transport import AbstractTransport
 from qhtjax.solvers.rows import Rows
 from qhtjax.status import Status, flag, worst
 
 CUTOFF_WEIGHT = 1e-4  # moves ln Λ by about 1e-3
 _PEAK = 10  # how far above the tolerance an error may be for a moment
+_ERROR_CONSTANT = 1 / 60  # of the stencils: 1/90 for diffusion and 1/30 for drift
+_LARGEST_ERROR, _MEMORY = 0.25, 256  # nats that the grid may cost within about so many bins
 _ROUGHEST = 1.0  # Σ|second differences| of a Gaussian whose deviation is 0.98 cells
 
 
@@ -42,8 +45,8 @@ class Guard(eqx.Module):
     def idle(self) -> bool:
         return not self.means and self.grid is None
 
-    def measure(self, masses: Rows, peaks: dict | None = None) -> dict[Status, Array]:
-        """The larger of each measure of `masses` and of its `peaks` so far."""
+    def measure(self, masses: Rows, vector: Rows, peaks: dict | None = None) -> dict[Status, Array]:
+        """The larger of each measure and of its `peaks` so far. `masses` are those of the nodes."""
         if self.idle:
             return {}
         masses = jax.lax.stop_gradient(rows.stack(masses))
@@ -51,13 +54,39 @@ class Guard(eqx.Module):
         total, *sums = jnp.stack([ones, *self.means.values()]) @ masses
         found = dict(zip(self.means, sums, strict=True))
         if self.grid is not None:
-            found[Status.COARSE_GRID] = _roughness(masses.reshape(*self.grid, -1)) / _ROUGHEST
+            # A hybrid's coherences can outrun the grid while its masses stay smooth.
+            parts = jax.lax.stop_gradient(vector).reshape(*self.grid, -1)
+            roughness = _roughness(parts).reshape(-1, len(total)).max(0)
+            found[Status.COARSE_GRID] = roughness / _ROUGHEST
         found = {status: value / jnp.where(total == 0, 1, total) for status, value in found.items()}
         return found if peaks is None else jax.tree.map(jnp.maximum, found, peaks)
 
 
 def verdict(peaks: dict[Status, Array]) -> Array:
     return jnp.asarray(worst(*(flag(status, peak > 1) for status, peak in peaks.items())))
+
+
+def follow_error(
+    transport: AbstractTransport, grid: tuple[int, ...], shadow: Array, *stages: Any
+) -> tuple[Array, Array]:
+    """Carry the grid's own error through a bin, and measure what it does to the likelihood.
+
+    A surprising record lifts the far tails of a density, which a grid resolves worst.
+
+    Args:
+        shadow: About the error of the weights so far.
+        stages: The weights before the measurement, after it, and after the motion.
+    """
+    transport, (before, measured, moved) = jax.lax.stop_gradient((transport, stages))
+    shadow = transport.cross(measured * (shadow / jnp.where(before > 0, before, 1)))
+    change = (moved - measured).reshape(*grid, -1)
+    for axis in range(len(grid)):
+        widths = [(2, 2) if a == axis else (0, 0) for a in range(change.ndim)]
+        fourth = jnp.diff(jnp.pad(jnp.diff(change, 2, axis), widths), 2, axis)
+        shadow += fourth.reshape(shadow.shape) * _ERROR_CONSTANT
+    total = moved.sum(0)
+    error = shadow.sum(0) / jnp.where(total > 0, total, 1)
+    return shadow - moved * (error / _MEMORY)[None], jnp.abs(error) / _LARGEST_ERROR
 
 
 def _roughness(masses: Array) -> Array:

@@ -13,6 +13,7 @@ import numpy as np
 from jax import Array
 
 from qhtjax.models.classical.guard import Guard, verdict
+from qhtjax.models.classical.layers import absorb_by_class
 from qhtjax.models.interface import AbstractStepper, NoiseShape
 from qhtjax.models.linear_form import AbstractLinearForm, Space
 from qhtjax.solvers import rows
@@ -33,6 +34,7 @@ class State(NamedTuple):
     depths: Rows | None  # see `hold_up`
     peaks: dict[Status, Array]
     leaked: Array | None  # out of a hybrid's truncated oscillator
+    shadow: Array | None = None  # see `follow_error`
 
 
 class Memory(NamedTuple):
@@ -46,12 +48,14 @@ class AbstractHiddenStepper(AbstractStepper):
 
     Attributes:
         classes: What `class_masses` needs, or `None` if no class has to be held up.
+        members: Those of `absorb_by_class`, if it takes the place of holding up; else `None`.
     """
 
     space: eqx.AbstractVar[Space]
     initial: eqx.AbstractVar[Array]
     guard: eqx.AbstractVar[Guard]
     classes: eqx.AbstractVar[Any]
+    members: eqx.AbstractVar[Any]
     block: eqx.AbstractVar[int]
     noise: eqx.AbstractVar[NoiseShape]
     most_counts: eqx.AbstractVar[int]
@@ -105,11 +109,11 @@ class AbstractHiddenStepper(AbstractStepper):
             depths = self.space.lay_out(memory.depths.T.astype(self.dtype))
         elif self.classes is not None:
             depths = rows.each(jnp.zeros_like, self.space.masses(vector))
-        peaks = self.guard.measure(self.node_masses(vector))
+        peaks = self.guard.measure(self.node_masses(vector), vector)
         zero, leaked = jnp.zeros(lanes, self.dtype), None
         if self.leaks is not None:
             leaked = zero if memory is None else memory.leaked.astype(self.dtype)
-        if (midpoint := self.midpoint) is None:
+        if (midpoint := self.midpoint) is None or self.members is not None:
             return State(vector, None, None, depths, peaks, leaked)
         ahead = midpoint.move(midpoint.transport.enter, vector)
         return State(ahead, vector, zero, depths, peaks, leaked)
@@ -131,13 +135,16 @@ class AbstractHiddenStepper(AbstractStepper):
         step, vector = self.bin_map(shared), state.vector
         exponent = rows.binary_exponent(self.space.trace(vector) * math.sqrt(2))
         vector = rows.scale(vector, rows.power_of_two(-exponent, self.dtype))
-        if isinstance(step, Midpoint):
+        if self.members is not None:
+            vector, depths, log = absorb_by_class(step, self.members, vector, state.depths, outcome)
+            state = state._replace(depths=depths)
+        elif isinstance(step, Midpoint):
             behind, log = step.measurement.absorb(vector, outcome)
             vector = step.move(step.transport.cross, behind)
             state = state._replace(behind=behind, pending=jnp.ones_like(log))
         else:
             vector, log = step.absorb(vector, outcome)
-        peaks = self.guard.measure(self.node_masses(vector), state.peaks)
+        peaks = self.guard.measure(self.node_masses(vector), vector, state.peaks)
         log += rows.log_of_power(exponent, self.dtype)
         return state._replace(vector=vector, peaks=peaks), log
 
@@ -151,7 +158,7 @@ class AbstractHiddenStepper(AbstractStepper):
         if self.space.levels > 1:
             state, more = self._normalise(_change(state, self.space.repair))
             log += more
-        if state.depths is not None:
+        if state.depths is not None and self.members is None:
             state, shift = self._hold_up(state)
             state, more = self._normalise(state)
             log += shift + more
@@ -184,8 +191,8 @@ class AbstractHiddenStepper(AbstractStepper):
 
 
 def _change(state: State, function: Callable[[Rows], Rows]) -> State:
-    behind = None if state.behind is None else function(state.behind)
-    return state._replace(vector=function(state.vector), behind=behind)
+    parts = {name: getattr(state, name) for name in ("vector", "behind", "shadow")}
+    return state._replace(**{name: function(x) for name, x in parts.items() if x is not None})
 
 
 class HiddenForm(AbstractLinearForm):

@@ -38,7 +38,7 @@ _UNROLLED = 4  # states up to which a state is a tuple of scalars
 _FEW = 8  # states up to which the exact maps are cheap
 _INTERVALS = 16  # of a lattice of paths, for each of the solver's `substeps`
 _CHEAP, _MOST = 2**15, 2**22  # numbers in the map of a bin
-_MOST_PRODUCTS = 2**33  # in one doubling of a lattice
+_MOST_PRODUCTS = 2**35  # in one doubling of a lattice
 _TABLE = 2**27  # the same, for a table of counts
 
 
@@ -102,15 +102,12 @@ def plan(
     classes = survey.motion.classes
     if draws or (classes is not None and is_concrete(classes) and classes.all()):
         classes = None
+    members = None if classes is None else moving.class_members(survey.motion, dt.dtype)
+    unrolled = members is None and not process.on_grid and process.nodes <= _UNROLLED
     xp = jnp if traced else np
     return ClassicalStepper(
         maps=maps,
-        space=Space(
-            process.shape,
-            None,
-            not process.on_grid and process.nodes <= _UNROLLED,
-            closed=process.closed,
-        ),
+        space=Space(process.shape, None, unrolled, closed=process.closed),
         initial=process.initial,
         points=points,
         rates=xp.concatenate([emission.signals, emission.means], 1).T,
@@ -118,6 +115,8 @@ def plan(
             process, survey.motion.errors / tolerance / route.substeps**2 if steps else None
         ),
         classes=classes,
+        members=members,
+        shadowed=process.on_grid and isinstance(maps, Midpoint) and not draws,
         status=status,
         block=LONGEST_BLOCK if classes is None else moving.held_block(seen and float(seen.swing)),
         noise=NoiseShape(currents, 1 + counters, route.substeps),
@@ -167,6 +166,9 @@ def _route(
     if fine and not exact:
         return Route("midpoint")
     shape = _lattice(size, min(size - 1, currents + counters), survey, asked, limit)
+    passable = not exact and survey is not None and survey.motion.worst <= limit
+    if passable and math.prod(shape) * size**2 > 4 * _CHEAP:
+        return Route("midpoint")
     return Route("paths", shape) if shape else Route("midpoint")
 
 

@@ -9,14 +9,15 @@ import numpy as np
 from jax import Array
 
 from qhtjax.models.classical.functions import as_observables
-from qhtjax.models.classical.guard import Guard
+from qhtjax.models.classical.guard import Guard, follow_error
 from qhtjax.models.classical.hidden import AbstractHiddenStepper, Readout, State
 from qhtjax.models.interface import NoiseShape
 from qhtjax.models.linear_form import Space
 from qhtjax.solvers import rows
-from qhtjax.solvers.bin_map import AbstractBinMap
+from qhtjax.solvers.bin_map import AbstractBinMap, Outcome
 from qhtjax.solvers.classical.midpoint import Midpoint
 from qhtjax.solvers.rows import Matrix, Rows
+from qhtjax.status import Status
 
 
 class ClassicalStepper(AbstractHiddenStepper):
@@ -29,7 +30,9 @@ class ClassicalStepper(AbstractHiddenStepper):
     rates: Array
     guard: Guard
     classes: Any
+    members: Any
     status: Any
+    shadowed: bool = eqx.field(static=True)
     block: int = eqx.field(static=True)
     noise: NoiseShape = eqx.field(static=True)
     most_counts: int = eqx.field(static=True)
@@ -40,6 +43,19 @@ class ClassicalStepper(AbstractHiddenStepper):
     @property
     def midpoint(self) -> Midpoint | None:
         return self.maps if isinstance(self.maps, Midpoint) else None
+
+    def start(self, lanes: int, memory: Any = None) -> State:
+        state = super().start(lanes, memory)
+        return state._replace(shadow=jnp.zeros_like(state.vector)) if self.shadowed else state
+
+    def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
+        after, log = super().absorb(shared, state, outcome)
+        if state.shadow is None or (midpoint := self.midpoint) is None:
+            return after, log
+        steps = state.shadow, state.vector, after.behind, after.vector
+        shadow, error = follow_error(midpoint.transport, self.space.cells, *steps)
+        peak = {Status.COARSE_GRID: jnp.maximum(after.peaks[Status.COARSE_GRID], error)}
+        return after._replace(shadow=shadow, peaks=after.peaks | peak), log
 
     def node_masses(self, vector: Rows) -> Rows:
         return vector

@@ -26,6 +26,7 @@ from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.solvers.classical.transport import AbstractMotion, AbstractTransport
 from qhtjax.solvers.counts import count_limit
 from qhtjax.solvers.formats import dense
+from qhtjax.solvers.generator import weighted
 from qhtjax.solvers.solver import TOLERANCE
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.stages import TAYLOR_REACH
@@ -89,6 +90,7 @@ def plan(
         points=points,
         guard=Guard.of(process, outer.errors / tolerance / substeps**2 if steps else None),
         classes=(outer.classes, unfed) if holds else None,
+        members=moving.class_members(outer, dtype) if holds else None,
         status=status,
         clips=process.on_grid,
         block=moving.held_block(swing) if holds else LONGEST_BLOCK,
@@ -115,15 +117,24 @@ def _survey(
 ) -> tuple[Survey, moving.Survey, Array]:
     """The hardest that the system is at any node, how it follows the motion, and its `Status`."""
 
-    def effects(timeline: Timeline) -> Array:
+    def effects(timeline: Timeline, bin: Array) -> Array:
         """Numbers whose differences between nodes show in one bin."""
-        at = jax.lax.stop_gradient(timeline.at_edge(timeline.clock.bins // 2)).per_step(dt)
+        at = jax.lax.stop_gradient(timeline.at(bin, 0.5)).per_step(dt)
         turn = at.hamiltonian - at.identity * jnp.diagonal(at.hamiltonian).mean()
-        seen = jnp.concatenate([turn[None], at.measured, at.displaced, at.dissipators / 2]).ravel()
-        return jnp.concatenate([seen.real, seen.imag]) * (2 / math.sqrt(at.dimension))
+        seen = jnp.concatenate([turn[None], at.measured, at.dissipators / 2]).ravel()
+        clicks = weighted(jnp.sqrt(at.counter_efficiencies), at.displaced).ravel()
+        seen = jnp.concatenate([seen, clicks]) / math.sqrt(at.dimension)
+        return 2 * jnp.concatenate([seen.real, seen.imag, jnp.sqrt(at.dark_rates)])
 
+    def widest(bin: Array, found: Array) -> Array:
+        values = timelines.map(lambda timeline: effects(timeline, bin))
+        return jnp.where(values.var(0).sum() > found.var(0).sum(), values, found)
+
+    first = jnp.zeros((), jnp.int32)
+    values = timelines.map(lambda timeline: effects(timeline, first))
+    values = jax.lax.fori_loop(first + 1, timelines.example.clock.bins.max(), widest, values)
     inner, valid = jax.tree.map(lambda leaf: leaf.max(0), timelines.map(Timeline.survey))
-    return inner, moving.survey(process, timelines.map(effects), dt, bins, steps), valid
+    return inner, moving.survey(process, values, dt, bins, steps), valid
 
 
 def _resolve(

@@ -88,6 +88,7 @@ class HybridStepper(AbstractHiddenStepper):
     points: Any
     guard: Guard
     classes: Any
+    members: Any
     status: Any
     clips: bool = eqx.field(static=True)
     block: int = eqx.field(static=True)

@@ -30,17 +30,17 @@ class Timeline(eqx.Module):
     clock: Clock
     dtype: np.dtype = eqx.field(static=True)
 
-    def _at(self, bin: Array, fraction: Any) -> Generator:
+    def at(self, bin: Array, fraction: Any) -> Generator:
         time = self.clock.time(bin, fraction)
         return self.equation.generator(time, self.dtype, self.clock.first + bin)
 
     def at_edge(self, edge: Array) -> Generator:
         """The operators, in the user's units, at the start of the bin `edge`."""
-        return self._at(edge, 0.0)
+        return self.at(edge, 0.0)
 
     def build(self, bin: Array, solver: AbstractBinSolver, structure: Structure) -> AbstractBinMap:
         def at(fraction: Any) -> Generator:
-            generator = self._at(bin, fraction).per_step(self.clock.dt)
+            generator = self.at(bin, fraction).per_step(self.clock.dt)
             return eqx.tree_at(lambda x: x.hamiltonian, generator, replace_fn=_hermitian_part)
 
         return solver.build(Bin(at, self.equation.has_functions), structure)
@@ -49,7 +49,7 @@ class Timeline(eqx.Module):
         """The hardest that any bin is, and the `Status` of the operators over all bins."""
 
         def one(bin: Array) -> tuple[Survey, Array]:
-            generator = jax.lax.stop_gradient(self._at(bin, 0.5))
+            generator = jax.lax.stop_gradient(self.at(bin, 0.5))
             return survey(generator.per_step(self.clock.dt), typical), generator_status(generator)
 
         if not self.equation.varies:
@@ -58,7 +58,7 @@ class Timeline(eqx.Module):
 
     def typical_state(self, initial: Array, bins: Array) -> Array:
         """The mean state of a constant equation, averaged over a time of about `bins`."""
-        flow = self._at(jnp.zeros((), jnp.int32), 0.5).per_step(self.clock.dt).flow().matrix
+        flow = self.at(jnp.zeros((), jnp.int32), 0.5).per_step(self.clock.dt).flow().matrix
         resolvent = jnp.eye(len(flow), dtype=self.dtype) - bins.astype(self.dtype) * flow
         return to_matrix(rescale(jnp.linalg.solve(resolvent, initial)[:, None])[0][:, 0])
 
@@ -72,7 +72,7 @@ class Timeline(eqx.Module):
         )
 
         def operators(timeline: Timeline, bin: Array, fraction: Any) -> Array:
-            generator = jax.lax.stop_gradient(timeline._at(bin, fraction)).per_step(self.clock.dt)
+            generator = jax.lax.stop_gradient(timeline.at(bin, fraction)).per_step(self.clock.dt)
             flow, seen = generator.flow(clicks=False), [click.jumps for click in generator.clicks]
             return jnp.concatenate([flow.drift[None], flow.jumps, generator.measured, *seen])
 

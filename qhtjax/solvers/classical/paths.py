@@ -20,6 +20,7 @@ from qhtjax.solvers.near_identity import MAX_DOUBLINGS, halvings, norm, repeat, 
 from qhtjax.solvers.rows import Rows
 
 _SLICES = 4  # doublings, beyond one slice a node, after which a jump's place in its slice is lost
+_FEW = 4  # states, above which products of matrices beat XLA's convolution
 _NARROWEST = 1e-3  # of a lattice, so that a signal that all states share has a derivative
 
 
@@ -135,11 +136,22 @@ def _moved(generator: Array, places: Array, shape: tuple[int, ...]) -> Array:
 
 def _convolve(moved: Array) -> Array:
     """Both halves hold a jump: their product, on a lattice twice as fine."""
-    shape = moved.shape[2:]
-    earlier = jnp.flip(moved, range(2, moved.ndim)).swapaxes(0, 1)
-    return jax.lax.conv_general_dilated(
-        moved, earlier, (1,) * len(shape), [(n - 1, n - 1) for n in shape]
-    )
+    size, shape = len(moved), moved.shape[2:]
+    if size <= _FEW:
+        earlier = jnp.flip(moved, range(2, moved.ndim)).swapaxes(0, 1)
+        padding = [(n - 1, n - 1) for n in shape]
+        return jax.lax.conv_general_dilated(moved, earlier, (1,) * len(shape), padding)
+
+    def add(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
+        matrix, corner = node[0], list(node[1])
+        window = jax.lax.dynamic_slice(total, corner, later.shape)
+        return jax.lax.dynamic_update_slice(total, window + later @ matrix, corner), None
+
+    later = jnp.moveaxis(moved, (0, 1), (-2, -1))
+    corners = np.indices((*shape, 1, 1), np.int32).reshape(moved.ndim, -1).T
+    total = jnp.zeros((*(2 * n - 1 for n in shape), size, size), moved.dtype)
+    total = jax.lax.scan(add, total, (later.reshape(-1, size, size), corners))[0]
+    return jnp.moveaxis(total, (-2, -1), (0, 1))
 
 
 def _share(weights: Array, positions: list[Array], shape: tuple[int, ...]) -> Array:
