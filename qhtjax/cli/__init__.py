@@ -6,18 +6,25 @@ import re
 import sys
 from collections.abc import Sequence
 
-from qhtjax.cli import decide, errors, scenario
+from qhtjax.cli import bounds, confusion, decide, errors, measuring_time, scenario, sequential
 
-_COMMANDS = {"errors": errors, "decide": decide}
+_COMMANDS = {
+    "errors": errors,
+    "bounds": bounds,
+    "time": measuring_time,
+    "sequential": sequential,
+    "confusion": confusion,
+    "decide": decide,
+}
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Run the command, and return its exit status."""
-    arguments = list(sys.argv[1:] if arguments is None else arguments)
-    for index in reversed(range(1, len(arguments))):  # argparse takes -1e-3 for an option
-        pair = arguments[index - 1 : index + 1]
-        if re.fullmatch(r"--[\w-]+ -[\d.]+e[-+]?\d+", " ".join(pair), re.I):
-            arguments[index - 1 : index + 1] = ["=".join(pair)]
+    # argparse takes -1e-3 for an option, unless a space comes first.
+    arguments = [
+        f" {each}" if re.fullmatch(r"-([\d.]+e[-+]?\d+|inf)", each, re.I) else each
+        for each in (sys.argv[1:] if arguments is None else arguments)
+    ]
     try:
         parser = _parser()
         # The scenario comes straight after the command, and brings options of its own.
@@ -47,6 +54,7 @@ def _parser(chosen: scenario.Scenario | None = None) -> argparse.ArgumentParser:
         )
         command.add_argument("scenario", metavar="SCENARIO", help=scenario.HELP)
         module.add_arguments(command, chosen)
+        scenario.add_unknown(command)
         command.add_argument("--json", action="store_true", help="print JSON")
         if chosen is not None:
             chosen.add_arguments(command)

@@ -12,15 +12,17 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import equinox as eqx
 import jax
 
 from qhtjax import scenarios
 from qhtjax.models.interface import AbstractModel, check_testable
+from qhtjax.models.mixture.model import MixtureModel
 
 
 @dataclasses.dataclass(frozen=True)
 class Scenario:
-    """A function that returns `(h0, h1)`, and the settings that suit its default parameters."""
+    """A function that returns hypotheses, and the settings that suit its default parameters."""
 
     build: Callable[..., Any]
     dt: float | None = None
@@ -62,13 +64,95 @@ class Scenario:
                 ) from None
 
     def hypotheses(self, options: argparse.Namespace) -> tuple[AbstractModel, AbstractModel]:
+        models = list(self.all_hypotheses(options).values())
+        if len(models) != 2:
+            raise ValueError(
+                f"This command compares two hypotheses, not {len(models)}. Use `qhtjax confusion`."
+            )
+        return models[0], models[1]
+
+    def all_hypotheses(self, options: argparse.Namespace) -> dict[str, AbstractModel]:
+        """The hypotheses by name, after --unknown and --vary."""
         values = {each.name: getattr(options, f"scenario.{each.name}") for each in self._parameters}
+        if options.weights and not options.unknown:
+            raise ValueError("--weights belong to the values of --unknown.")
+        if not getattr(options, "vary", None):
+            return {f"h{k}": x for k, x in enumerate(self._composite(values, options))}
+        name, points = self._sweep("--vary", options.vary)
+        if options.unknown and self._sweep("--unknown", options.unknown)[0] == name:
+            raise ValueError("--vary and --unknown must name different parameters.")
+        versions = _versions(name, [self._composite(values | {name: x}, options) for x in points])
+        models = {}
+        for k, each in enumerate(versions):
+            labels = [f"h{k}"] if len(each) == 1 else [f"h{k}({name}={x:.10g})" for x in points]
+            models |= dict(zip(labels, each, strict=True))
+        return models
+
+    def _composite(self, values: dict[str, Any], options: argparse.Namespace) -> list[Any]:
+        if not options.unknown:
+            return self._models(values)
+        name, points = self._sweep("--unknown", options.unknown)
+        versions = _versions(name, [self._models(values | {name: x}) for x in points])
+        prior = {"weights": options.weights, "parameters": points}
+        with jax.enable_x64(True):
+            return [each[0] if len(each) == 1 else MixtureModel(each, **prior) for each in versions]
+
+    def _models(self, values: dict[str, Any]) -> list[AbstractModel]:
         with _user_code(self.path):
-            pair = self.build(**values)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise ValueError("`hypotheses` must return the two models `(h0, h1)`.")
-        check_testable(*pair)
-        return pair[0], pair[1]
+            models = self.build(**values)
+        if not isinstance(models, tuple | list) or len(models) < 2:
+            raise ValueError("`hypotheses` must give two or more models, such as `(h0, h1)`.")
+        check_testable(*models)
+        return list(models)
+
+    def _sweep(self, option: str, words: list[str]) -> tuple[str, list[float]]:
+        name = words[0].replace("-", "_")
+        known = [x.name for x in self._parameters if not isinstance(x.default, str | bool)]
+        if name not in known:
+            raise ValueError(
+                f"{option} takes a numeric parameter: {', '.join(known) or 'none here'}."
+            )
+        try:
+            points = list(map(int_or_float, words[1:]))
+        except ValueError:
+            points = []
+        if len(points) < 2 or len(set(points)) < len(points):
+            raise ValueError(f"{option} takes a name, and then two or more different numbers.")
+        return name, points
+
+
+def _versions(name: str, built: list[list[Any]]) -> list[list[Any]]:
+    """For each hypothesis, its model at each value of a parameter, or one if all are equal."""
+    if len(set(map(len, built))) > 1:
+        raise ValueError(f"The number of hypotheses must not depend on `{name}`.")
+    with jax.enable_x64(True):
+        versions = [
+            list(each[:1] if eqx.tree_equal(*each) else each) for each in zip(*built, strict=True)
+        ]
+    if all(len(each) == 1 for each in versions):
+        raise ValueError(f"No hypothesis depends on `{name}`.")
+    return versions
+
+
+def add_unknown(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--unknown",
+        nargs="+",
+        metavar=("NAME", "VALUE"),
+        help="make each hypothesis that depends on this parameter a mixture over these values",
+    )
+    parser.add_argument(
+        "--weights", type=float, nargs="+", metavar="P", help="of those values (default: equal)"
+    )
+
+
+def add_vary(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--vary",
+        nargs="+",
+        metavar=("NAME", "VALUE"),
+        help="split each hypothesis that depends on this parameter into one for each value",
+    )
 
 
 def int_or_float(text: str) -> float:
@@ -89,8 +173,8 @@ _BUILT_IN = {
 }
 
 HELP = (
-    f"{', '.join(_BUILT_IN)}, or a Python file that defines `h0` and `h1` or a function "
-    "`hypotheses`. Add --help after it to see its parameters."
+    f"{', '.join(_BUILT_IN)}, or a Python file that defines `h0` and `h1`, or a list or "
+    "function `hypotheses`. Add --help after it to see its parameters."
 )
 
 
@@ -108,10 +192,12 @@ def find(name: str) -> Scenario:
     times = names.get("dt"), names.get("duration")
     if callable(names.get("hypotheses")):
         return Scenario(names["hypotheses"], *times, path)
+    if isinstance(names.get("hypotheses"), list | tuple):
+        return Scenario(lambda: names["hypotheses"], *times, path)
     if "h0" in names and "h1" in names:
         return Scenario(lambda: (names["h0"], names["h1"]), *times, path)
     raise ValueError(
-        f"{path} must define `h0` and `h1`, or a function `hypotheses` that returns them."
+        f"{path} must define `h0` and `h1`, or `hypotheses`: a list, or a function that returns one."
     )
 
 
