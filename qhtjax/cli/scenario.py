@@ -196,9 +196,7 @@ def find(name: str) -> Scenario:
         return Scenario(lambda: names["hypotheses"], *times, path)
     if "h0" in names and "h1" in names:
         return Scenario(lambda: (names["h0"], names["h1"]), *times, path)
-    raise ValueError(
-        f"{path} must define `h0` and `h1`, or `hypotheses`: a list, or a function that returns one."
-    )
+    raise ValueError(f"{path} must define `h0` and `h1`, or `hypotheses` as a list or a function.")
 
 
 @contextlib.contextmanager

@@ -13,12 +13,13 @@ from jax import Array
 
 from qhtjax.decision.estimates import proportion, weighted_sum
 from qhtjax.decision.likelihood_ratio import check_priors
-from qhtjax.decision.sampling_options import check_sampling, without_derivative
+from qhtjax.decision.sampling_options import check_sampling
 from qhtjax.engine.batch import Simulated, Wanted, run_batch
 from qhtjax.engine.chunks import progress_bar
 from qhtjax.engine.estimates import Estimate
 from qhtjax.engine.loop import LogSum, Schedule, Steppers
 from qhtjax.engine.noise import Count
+from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import plan_all
 from qhtjax.models.interface import AbstractModel, Clock, check_testable

@@ -1,5 +1,6 @@
 """How long a measurement must last for a given error."""
 
+import functools
 import math
 import statistics
 from collections.abc import Callable
@@ -24,10 +25,12 @@ from qhtjax.models.mixture.model import MixtureModel
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.status import python_number
 
+Curve = Callable[[float], float]
+
 METHODS = "direct", "tilted", "exact", "quantum_limit"
 
 _SAMPLED_TIMES = 256
-_SCANNED_TIMES = 64
+_SCANS_A_DOUBLING = 16
 _MOST_HALVINGS = 40
 
 
@@ -90,6 +93,7 @@ def measuring_time(
         )
         return _crossing(jax.device_get(errors.over_time), target, guess, confidence)
 
+    @functools.cache
     def error_at(time: float) -> float:
         if method == "quantum_limit":
             return float(quantum_limit(h0, h1, duration=time, priors=priors).bayes_error)
@@ -101,7 +105,8 @@ def measuring_time(
             f'`method="{method}"` varies the duration freely, so it takes neither discrete steps '
             "nor arrays over bins. Give functions of time, or use a sampler."
         )
-    time = jnp.asarray(_search(error_at, target, duration))
+    around = (_bracket if method == "exact" else _first_bracket)(error_at, target, duration)
+    time = jnp.asarray(_root(error_at, target, *around))
     return Estimate(time, jnp.zeros_like(time), time, time)
 
 
@@ -120,22 +125,40 @@ def _too_short(reached: float) -> ValueError:
     )
 
 
-def _search(error_at: Callable[[float], float], target: float, duration: float) -> float:
-    """The first crossing that a scan reveals. The quantum limit may rise again after it."""
-    times = duration * np.arange(_SCANNED_TIMES + 1) / _SCANNED_TIMES
-    index = next((k for k in range(1, len(times)) if error_at(times[k]) <= target), None)
-    if index is None:
-        raise _too_short(error_at(duration))
-    low, high = times[index - 1] or times[index] / 2, times[index]
-    while error_at(low) <= target:
-        low, high = low / 2, low
-        if low < duration * 2.0**-_MOST_HALVINGS:
-            return 0.0
+def _bracket(error_at: Curve, target: float, duration: float) -> tuple[float, float]:
+    """Two times around the root of an error that never rises."""
+    if (reached := error_at(duration)) > target:
+        raise _too_short(reached)
+    for high in duration / 2.0 ** np.arange(_MOST_HALVINGS):
+        if error_at(high / 2) > target:
+            return high / 2, high
+    return 0.0, 0.0
 
+
+def _first_bracket(error_at: Curve, target: float, duration: float) -> tuple[float, float]:
+    """The same for the first root of the quantum limit, which dips as an overlap turns over."""
+    start = duration / 2.0**_MOST_HALVINGS
+    initial = error_at(start)
+    if initial <= target:
+        return 0.0, 0.0
+    while 4 * start <= duration and error_at(4 * start) > max(target, 0.9 * initial):
+        start *= 2
+    times = np.geomspace(start, duration, round(_SCANS_A_DOUBLING * math.log2(duration / start)))
+    for earlier, last, time in zip([start, *times], times, times[1:], strict=False):
+        if error_at(time) <= target:
+            return last, time
+        if error_at(last) < (1 - 1e-6) * min(error_at(earlier), error_at(time)):
+            dip = scipy.optimize.minimize_scalar(error_at, (earlier, last, time), method="golden")
+            if dip.fun <= target:
+                return earlier, dip.x
+    raise _too_short(error_at(duration))
+
+
+def _root(error_at: Curve, target: float, low: float, high: float) -> float:
     def excess(share: float) -> float:
         return math.log(max(error_at(share * high) / target, 1e-300))
 
-    return high * scipy.optimize.brentq(excess, low / high, 1, xtol=1e-10)
+    return high and high * scipy.optimize.brentq(excess, low / high, 1, xtol=1e-10)
 
 
 def _crossing(history: ErrorsOverTime, target: float, guess: float, confidence: float) -> Estimate:

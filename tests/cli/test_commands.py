@@ -1,5 +1,7 @@
 import json
+from pathlib import Path
 
+import jax
 import numpy as np
 import pytest
 
@@ -54,11 +56,26 @@ def test_infinite_evidence_is_valid_json(run):
     assert json.loads(out, parse_constant=pytest.fail)["log_likelihood_ratio"] == np.inf
 
 
+def test_composite_and_many_hypotheses_on_a_record(run):
+    np.savetxt("clicks.csv", [0, 1])
+    line = "decide", "sources.py", "clicks.csv", "--dt", 0.5, "--json"
+    posterior = np.array([np.e, 2]) / (np.e + 2)  # of the rates 1 and 2
+    composite = json.loads(run(*line, "--unknown", "rate", 1, 2)[1])["composite"]
+    np.testing.assert_allclose(composite["h1"]["posterior"], posterior)
+    many = json.loads(run(*line, "--vary", "rate", 1, 2)[1])
+    assert many["hypotheses"][many["hypothesis"]] == "h1(rate=1)"
+    np.testing.assert_allclose(many["posterior"], [0, *posterior])
+    line = "sequential", "sources.py", "--record", "clicks.csv", "--dt", 0.5, "--false-alarm", 0.1
+    assert run(*line)[1].splitlines()[-1].split() == ["0", "h1", "2", "1", "inf"]
+
+
 def test_errors_from_a_python_file(run, tmp_path):
-    result = json.loads(run("errors", "sources.py", "--rate", 0.5, "--json")[1])
+    result = json.loads(run("errors", "sources.py", "--rate", 0.5, "--no-bounds", "--json")[1])
     assert result["false_alarm"]["value"] == 0
     assert abs(result["miss"]["value"] - np.exp(-1)) < 4 * result["miss"]["standard_error"]
-    status, out, _ = run("errors", "sources.py", "--rate", 0.5, "--plot", "errors.png")
+    status, out, _ = run(
+        "errors", "sources.py", "--rate", 0.5, "--no-bounds", "--plot", "errors.png"
+    )
     assert status == 0 and "false alarm  < 3.8e-05" in out
     assert (tmp_path / "errors.png").read_bytes().startswith(b"\x89PNG")
 
@@ -74,6 +91,15 @@ def test_errors_from_a_python_file(run, tmp_path):
         ("errors rabi-frequency --plot missing/x.png", "folder that exists"),
         ("errors rabi-frequency --plot sources.py", "must end in"),
         ("errors sources.py --rate nan", "sources.py, line 6"),
+        ("errors rabi-frequency --unknown omega 1 2", "omega0, omega1"),
+        ("errors rabi-frequency --unknown omega1 1 1", "different numbers"),
+        ("errors rabi-frequency --unknown omega1 1 2 --weights 1 1", "sum to 1"),
+        ("errors rabi-frequency --weights 1", "--unknown"),
+        ("sequential rabi-frequency", "--false-alarm"),
+        ("sequential rabi-frequency --log-thresholds -1e1 -1", "second positive"),
+        ("sequential rabi-frequency --false-alarm 0.1 --record sources.py", "Give --dt"),
+        ("time rabi-frequency --error 0.5", "a guess"),
+        ("confusion rabi-frequency --vary omega1 2 3 --priors 0.5 0.5", "3 numbers"),
         ("decide rabi-frequency missing.csv --dt 1", "missing.csv"),
         ("decide rabi-frequency sources.py --dt 1", "no row"),
     ],
@@ -96,3 +122,58 @@ def test_errors_of_gaussian_models_come_with_exact_values_and_bounds(run, tmp_pa
     assert (tmp_path / "errors.png").exists()
     status, out, error = run(*line, "--force-noise", 1e-5, "--json")
     assert status == 0 and json.loads(out)["exact"] is None and "no exact values" in error
+
+
+@pytest.mark.slow
+def test_the_notebook_and_the_commands_that_match_it(run, float32, capsys):
+    pyplot = pytest.importorskip("matplotlib.pyplot")
+    pyplot.switch_backend("agg")
+    path = Path(__file__).parents[2] / "notebooks" / "limits.ipynb"
+    cells = [c for c in json.loads(path.read_text("utf-8"))["cells"] if c["cell_type"] == "code"]
+    assert not any(cell["outputs"] for cell in cells)
+    code, found = "\n".join("".join(cell["source"]) for cell in cells), {}
+    # Thirty bins are saved at every edge by all the tilted runs, which so compile once.
+    sizes = {
+        "20_000": "1000",
+        "0.05": "0.1",
+        "= 200": "= 3",
+        "1e-6": "0.3",
+        "280": "9",
+        "=40": "=4",
+        "duration=20": "duration=3",
+    }
+    for large, small in sizes.items():
+        assert large in code
+        code = code.replace(large, small)
+
+    def command(name, *options):
+        status, out, _ = run(
+            name,
+            "rabi-frequency",
+            *["--omega1", "3", "--trajectories", "1000", "--dt", "0.1", "--duration", "3"],
+            *options,
+        )
+        assert status == 0
+        return json.loads(out) if "--json" in options else out
+
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec(code, found)
+        pyplot.close("all")
+        capsys.readouterr()
+        table = command("errors", "--sampler", "tilted").splitlines()
+        bounds = command("bounds", "--json")
+        wald = command(
+            "sequential", "--false-alarm", 0.2, "--duration", 1000, "--dt", 0.01, "--json"
+        )
+        time = command("time", "--error", 0.3, "--method", "tilted", "--json")
+        confusion = command("confusion", "--vary", "omega1", 2, 3)
+
+    error, bound = found["errors"].bayes_error.value, found["bound"].bayes_error
+    assert found["limit"].bayes_error < error < bound
+    assert table[1].endswith("quantum limit") and table[4].split()[2] == f"{error:.4g}"
+    assert bounds["chernoff"]["bayes_error"] == approx(bound)
+    # Each error is 1/(1 + eᵃ). The signals differ by at most 4, which bounds the overshoot.
+    for each in (wald["false_alarm"], wald["miss"]):
+        assert 1 / (1 + 4 * np.exp(0.583 * 4 * 0.01**0.5)) < each["high"] and each["low"] < 0.2
+    assert time["quantum_limit"]["value"] < time["time"]["low"]
+    assert f"Bayes error {found['confusion'].bayes_error.value:.4g}," in confusion

@@ -4,6 +4,7 @@ import pytest
 import scipy.stats
 
 import qhtjax as qht
+from qhtjax.operators import ground, sigma_x
 from tests.support import KEY, approx
 
 normal = scipy.stats.norm
@@ -55,6 +56,12 @@ def test_the_time_for_an_error_on_constant_signals():
         time(1e-3)
     with pytest.raises(ValueError, match="a guess"):
         time(0.5)
+
+
+def test_the_best_measurement_uses_the_first_instant_of_orthogonality():
+    pair = [qht.QuantumModel(hamiltonian=x * sigma_x, initial=ground) for x in (0.0, 1.0)]
+    found = qht.measuring_time(*pair, error=1e-10, duration=1000, method="quantum_limit")
+    assert found.value == approx(np.pi / 2 - 2e-5, abs=1e-8)
 
 
 def test_the_time_that_the_best_measurement_of_coherent_light_needs():

@@ -10,7 +10,7 @@ import scipy.sparse
 
 import qhtjax as qht
 from qhtjax.operators import excited, sigma_minus, sigma_x, sigma_z
-from tests.support import PLUS, approx, atom, density_matrix, random_model, sandwich
+from tests.support import KEY, PLUS, approx, atom, density_matrix, random_model, sandwich
 
 LOWERING = np.array([1, 1j]) / 2**0.5
 
@@ -90,6 +90,17 @@ def test_mixed_states_get_the_best_purification(seed):
 
 
 @pytest.mark.slow
+def test_no_error_beats_the_limit_on_random_models():
+    for seed in range(6):
+        pair = [
+            dataclasses.replace(model, detectors=[qht.Homodyne(sigma_minus)], dissipators=[])
+            for model in rivals(seed, "h")
+        ]
+        errors = qht.error_probabilities(*pair, key=KEY, dt=0.1, duration=4, trajectories=500)
+        assert 0 < qht.quantum_limit(*pair, duration=4).bayes_error < errors.bayes_error.high
+
+
+@pytest.mark.slow
 def test_arrays_over_bins_against_a_product_of_exponentials():
     h0, h1 = rivals(0, "h")
     drive, propagator = np.array([2.0, -1.0, 0.5]), np.eye(4)
@@ -110,7 +121,7 @@ def test_a_sparse_cavity_agrees_with_its_gaussian_model_and_the_closed_form():
         ket = scipy.linalg.expm(start * (a.T - a).toarray())[:, 0]
         push = qht.Modulated(force, -size * (a + a.T) / 2**0.5)
         return qht.QuantumModel(
-            hamiltonian=push + a.T @ a, initial=ket, detectors=[qht.Homodyne(a)]
+            hamiltonian=push + a.T @ a, initial=ket, detectors=[qht.Homodyne(a)], truncated=False
         )
 
     def mode(size, start):

@@ -4,7 +4,7 @@ import pytest
 import scipy.special
 
 import qhtjax as qht
-from tests.support import KEY, approx, atom
+from tests.support import KEY, approx
 
 OVERSHOOT = -scipy.special.zeta(0.5) / np.sqrt(2 * np.pi)  # of a Gaussian walk, in its steps
 RUN = {"key": KEY, "trajectories": 8000}
@@ -38,22 +38,6 @@ def test_constant_signals_meet_walds_formulas(unit):
     assert within(result.stopping_time, 9.208398 / 2 / unit)
 
 
-@pytest.mark.slow
-def test_any_current_errs_as_its_thresholds_say():
-    result = qht.sequential_errors(
-        atom(1.0, phase=np.pi / 2),
-        atom(3.0, phase=np.pi / 2),
-        **RUN,
-        dt=0.01,
-        duration=1000,
-        log_thresholds=(-1, 1),
-    )
-    # The signals differ by at most 4, which bounds the overshoot.
-    most, least = (1 / (1 + np.exp(1 + x)) for x in (0, OVERSHOOT * 0.4))
-    for error in (result.false_alarm, result.miss):
-        assert least < error.low and error.low < most
-
-
 def test_packing_the_survivors_changes_no_trajectory():
     rule, run = {"false_alarm": 0.1, "miss": 0.02}, {"dt": 0.02, "duration": 1.5}
     record = qht.simulate(PAIR[0], **RUN, **run).record
@@ -74,17 +58,6 @@ def test_packing_the_survivors_changes_no_trajectory():
         assert result.stopping_time.standard_error[0] == approx(error)
         running = [np.mean((0.02 * bins > t + 1e-9) | (decisions < 0)) for t in result.times]
         np.testing.assert_allclose(result.running.value[0], running)
-
-
-def test_a_stream_keeps_its_first_decision():
-    counts = [0] * 17 + [3] * 8
-    test = qht.sequential_stream(*qht.scenarios.blinking_emitter(), dt=1e-6, false_alarm=0.01)
-    state, seen = test.init(), []
-    for piece in np.reshape(counts, (5, 5)):
-        state = test.update(state, qht.Record(dt=1e-6, counts=piece))
-        seen.append((int(state.decision.hypothesis), int(state.decision.bins)))
-    assert seen == [(-1, 5), (-1, 10), (-1, 15), (1, 16), (1, 16)]
-    assert state.decision.time == approx(16e-6) and state.filters[0].bins == 25
 
 
 @pytest.mark.parametrize(

@@ -4,7 +4,6 @@ import scipy.special
 import scipy.stats
 
 import qhtjax as qht
-from qhtjax.operators import sigma_z
 from tests.support import KEY, approx, assert_mean, atom, exact_filter
 
 
@@ -23,29 +22,31 @@ def test_a_normal_prior_on_a_signal_has_the_conjugate_posterior():
 
 def test_each_simulated_record_follows_one_model():
     model = qht.MixtureModel.over(level, [-1.0, 2.0], weights=[0.25, 0.75])
-    result = qht.simulate(model, key=KEY, dt=0.5, duration=4, trajectories=4000)
+    result = qht.simulate(
+        model, key=KEY, dt=0.5, duration=4, trajectories=4000, observables=[[3.0]], save_every=None
+    )
     totals = np.asarray(result.record.increments.sum((1, 2)))
     laws = scipy.stats.norm(-4, 2), scipy.stats.norm(8, 2)
     fit = scipy.stats.kstest(totals, lambda y: 0.25 * laws[0].cdf(y) + 0.75 * laws[1].cdf(y))
     assert fit.pvalue > 1e-3
+    np.testing.assert_allclose(result.expectations, 3)
     assert_mean(result.final_state, [0.25, 0.75])
 
 
 @pytest.mark.slow
 def test_a_stream_of_unlike_models_against_brute_force():
-    silent = qht.QuantumModel(initial=[0, 1], detectors=[qht.Counter(0 * sigma_z)])
+    silent = qht.MarkovModel(rates=[[0]], initial=[1], click_rates=[0])
     parts = [atom(1.0, detector=qht.Counter), silent, atom(3.0, detector=qht.Counter)]
     record = qht.Record(dt=0.02, counts=[0] * 20 + [1] + [0] * 19)
     stream = qht.stream(qht.MixtureModel(parts, weights=[0.2, 0.5, 0.3]), dt=0.02)
     state = stream.init()
     for first in (0, 20):
-        state, saved = stream.filter(state, record.window(first, first + 20), observables=[sigma_z])
+        state, saved = stream.filter(state, record.window(first, first + 20))
     logs, states = zip(*(exact_filter(part, record) for part in parts[::2]), strict=True)
     posterior = scipy.special.softmax(logs + np.log([0.2, 0.3]))
     assert state.log_likelihood == approx(scipy.special.logsumexp(logs, b=[0.2, 0.3]), abs=1e-3)
     np.testing.assert_allclose(state.state, np.insert(posterior, 1, 0), atol=1e-3)
-    inversion = posterior @ [np.trace(x @ sigma_z).real for x in states]
-    assert saved.expectations[-1, 0] == approx(inversion, abs=1e-3)
+    assert saved.signals[-1, 0] == approx(posterior @ [x[0, 0].real for x in states], abs=1e-3)
 
 
 @pytest.mark.parametrize(

@@ -132,7 +132,10 @@ def _multiply(matrix: Array, logs: Array, columns: Array) -> tuple[Array, Array]
     limits = jnp.finfo(logs.dtype)
     shifts = (logs[:, None] + jnp.log(abs(jax.lax.stop_gradient(columns)))).max(0)
     shifts = jnp.where(shifts > -jnp.inf, shifts, 0)
-    factors = jnp.exp(jnp.minimum(logs[:, None] - shifts[None], -jnp.log(limits.tiny)))
+    gaps = logs[:, None] - shifts[None]
+    # A huge factor on an element that is zero would only overflow the derivative.
+    idle = (columns == 0) & (gaps > -2 * jnp.log(limits.eps))
+    factors = jnp.where(idle, 0, jnp.exp(jnp.minimum(gaps, -jnp.log(limits.tiny))))
     product = matrix @ times(columns, factors)
     sizes = jnp.maximum(abs(jax.lax.stop_gradient(product)).max(0), limits.tiny)
     return times(product, 1 / sizes[None]), shifts + jnp.log(sizes)

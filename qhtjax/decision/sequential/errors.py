@@ -10,10 +10,11 @@ import numpy as np
 from jax import Array
 
 from qhtjax.decision.estimates import proportion
-from qhtjax.decision.sampling_options import check_sampling, without_derivative
+from qhtjax.decision.sampling_options import check_sampling
 from qhtjax.decision.sequential.rule import NO_DERIVATIVE, check_thresholds
 from qhtjax.engine.chunks import progress_bar
 from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.stopping import Rule, Stops, run_until_stopped
 from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import plan_all

@@ -142,10 +142,12 @@ def sequential_stream(
     >>> import qhtjax as qht
     >>> test = sequential_stream(*qht.scenarios.blinking_emitter(), dt=1e-6, false_alarm=0.01)
     >>> state = test.init()
-    >>> while not state.decision.decided:
-    ...     state = test.update(state, qht.Record(dt=1e-6, counts=[0] * 5))
-    >>> int(state.decision.bins)
-    16
+    >>> for counts in ([0] * 10, [0] * 7 + [1] * 3, [0, 1] * 5):
+    ...     state = test.update(state, qht.Record(dt=1e-6, counts=counts))
+    ...     print(state.decision.hypothesis, state.decision.bins)
+    -1 10
+    1 16
+    1 16
     """
     check_testable(h0, h1)
     thresholds, valid = check_thresholds(false_alarm, miss, log_thresholds, throw)
