@@ -82,7 +82,7 @@ class Scenario:
         if options.unknown and self._sweep("--unknown", options.unknown)[0] == name:
             raise ValueError("--vary and --unknown must name different parameters.")
         versions = _versions(name, [self._composite(values | {name: x}, options) for x in points])
-        models = {}
+        models: dict[str, AbstractModel] = {}
         for k, each in enumerate(versions):
             labels = [f"h{k}"] if len(each) == 1 else [f"h{k}({name}={x:.10g})" for x in points]
             models |= dict(zip(labels, each, strict=True))

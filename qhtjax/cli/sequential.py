@@ -47,7 +47,7 @@ def run(scenario: Scenario, options: argparse.Namespace) -> str:
     with jax.enable_x64(options.float64):
         run = shared.sampling(options) | {"sampler": options.sampler}
         result = jax.device_get(
-            sequential_errors(*pair, confidence=options.confidence, **run, **rule)
+            sequential_errors(pair[0], pair[1], confidence=options.confidence, **run, **rule)
         )
     if options.plot:
         from qhtjax.plot.decisions import picture, stopping_times

@@ -88,11 +88,9 @@ def confusion_matrix(
     dtype = steppers[0].dtype
     steppers, priors = without_derivative((steppers, priors.astype(dtype)), _NO_DERIVATIVE)
 
-    rows, statuses = [], []
     with progress_bar(len(steppers) * count, progress and on_host(steppers, key, priors)) as bar:
-        for truth in range(len(steppers)):
-            row, status = _row(steppers, truth, clock, key, priors, count, bar, throw)
-            rows, statuses = [*rows, row], [*statuses, status]
+        run = clock, key, priors, count, bar, throw
+        rows, statuses = zip(*(_row(steppers, k, *run) for k in range(len(steppers))), strict=True)
     status = worst(planned, valid, *statuses)
     estimates = run_once(_estimate, rows, priors, float(confidence))
     fields: Any = *conclude(estimates, status, throw), priors, status
@@ -152,7 +150,7 @@ def _tally(
     return tally, jnp.where(counted, status, 0).max()
 
 
-def _estimate(rows: list[Array], priors: Array, confidence: float) -> tuple[Estimate, ...]:
+def _estimate(rows: Sequence[Array], priors: Array, confidence: float) -> tuple[Estimate, ...]:
     counts = jnp.stack(rows)
     trials = counts[0].sum(dtype=jnp.int32)
     events = counts, trials - jnp.diagonal(counts)

@@ -97,7 +97,7 @@ def measuring_time(
     def error_at(time: float) -> float:
         if method == "quantum_limit":
             return float(quantum_limit(h0, h1, duration=time, priors=priors).bayes_error)
-        exact = exact_error_probabilities(h0, h1, duration=time, log_threshold=threshold)
+        exact = exact_error_probabilities(h0, h1, duration=time, log_threshold=threshold)  # type: ignore[arg-type]
         return float(exact.bayes_error.value)
 
     if _has_bins(h0) or _has_bins(h1):
@@ -118,7 +118,7 @@ def _has_bins(model: AbstractModel) -> bool:
     return bool(array_lengths(model) if isinstance(model, QuantumModel) else model.alternatives)
 
 
-def _too_short(reached: float) -> ValueError:
+def _too_short(reached: Any) -> ValueError:
     return ValueError(
         f"The error is still {reached:.3g} at the end of `duration`. Give a longer one, or a "
         "larger `error` if the hypotheses stop differing."

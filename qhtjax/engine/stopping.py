@@ -32,7 +32,7 @@ class Rule(NamedTuple):
     """
 
     thresholds: Array
-    edges: Array
+    edges: Any
 
 
 class Stops(NamedTuple):
@@ -163,8 +163,8 @@ def _step(
 
     def run_bin(index: Array, carry: tuple[Tracks, _Ends]) -> tuple[Tracks, _Ends]:
         tracks, end = carry
-        given = jax.tree.map(lambda leaf: leaf[index], (shared, noise))
-        block = advance(steppers, proposal, open_block(tracks), *given, None)[0]
+        common, given = jax.tree.map(lambda leaf: leaf[index], (shared, noise))
+        block = advance(steppers, proposal, open_block(tracks), common, given, None)[0]
         tracks = close_block(steppers, tracks, block)
         return tracks, _judge(end, tracks, first + index + 1, rule)
 

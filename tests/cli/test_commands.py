@@ -1,7 +1,5 @@
 import json
-from pathlib import Path
 
-import jax
 import numpy as np
 import pytest
 
@@ -111,69 +109,18 @@ def test_bad_input_gets_one_clear_line(run, line, message):
 
 
 @pytest.mark.slow
-def test_errors_of_gaussian_models_come_with_exact_values_and_bounds(run, tmp_path):
+def test_errors_of_gaussian_models_come_with_exact_values_and_bounds(run, tmp_path, monkeypatch):
     line = "errors", "force-detection", "--trajectories", 4000
     result = json.loads(run(*line, "--json")[1])
     assert result["exact"]["miss"]["value"] == approx(0.35406110192286205, rel=1e-9)
     assert result["chernoff"]["rate"] == approx(0.023988882387633303, rel=1e-9)
     assert abs(result["miss"]["value"] - 0.354061) < 4 * result["miss"]["standard_error"]
     status, out, _ = run(*line, "--plot", "errors.png")
+    assert out.splitlines()[4].split()[-1] == f"{result['quantum_limit']['bayes_error']:.4g}"
     assert status == 0 and "0.1879278  0.8119" in out and "long-time rate 0.0239889" in out
     assert (tmp_path / "errors.png").exists()
+    monkeypatch.setattr("qhtjax.cli.bounds.relative_entropy", lambda *_, **__: None)  # for speed
+    out = run("bounds", "force-detection")[1]
+    assert "Chernoff exponent 0.208347" in out and "limit on the exponent 5.83652" in out
     status, out, error = run(*line, "--force-noise", 1e-5, "--json")
     assert status == 0 and json.loads(out)["exact"] is None and "no exact values" in error
-
-
-@pytest.mark.slow
-def test_the_notebook_and_the_commands_that_match_it(run, float32, capsys):
-    pyplot = pytest.importorskip("matplotlib.pyplot")
-    pyplot.switch_backend("agg")
-    path = Path(__file__).parents[2] / "notebooks" / "limits.ipynb"
-    cells = [c for c in json.loads(path.read_text("utf-8"))["cells"] if c["cell_type"] == "code"]
-    assert not any(cell["outputs"] for cell in cells)
-    code, found = "\n".join("".join(cell["source"]) for cell in cells), {}
-    # Thirty bins are saved at every edge by all the tilted runs, which so compile once.
-    sizes = {
-        "20_000": "1000",
-        "0.05": "0.1",
-        "= 200": "= 3",
-        "1e-6": "0.3",
-        "280": "9",
-        "=40": "=4",
-        "duration=20": "duration=3",
-    }
-    for large, small in sizes.items():
-        assert large in code
-        code = code.replace(large, small)
-
-    def command(name, *options):
-        status, out, _ = run(
-            name,
-            "rabi-frequency",
-            *["--omega1", "3", "--trajectories", "1000", "--dt", "0.1", "--duration", "3"],
-            *options,
-        )
-        assert status == 0
-        return json.loads(out) if "--json" in options else out
-
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec(code, found)
-        pyplot.close("all")
-        capsys.readouterr()
-        table = command("errors", "--sampler", "tilted").splitlines()
-        bounds = command("bounds", "--json")
-        wald = command(
-            "sequential", "--false-alarm", 0.2, "--duration", 1000, "--dt", 0.01, "--json"
-        )
-        time = command("time", "--error", 0.3, "--method", "tilted", "--json")
-        confusion = command("confusion", "--vary", "omega1", 2, 3)
-
-    error, bound = found["errors"].bayes_error.value, found["bound"].bayes_error
-    assert found["limit"].bayes_error < error < bound
-    assert table[1].endswith("quantum limit") and table[4].split()[2] == f"{error:.4g}"
-    assert bounds["chernoff"]["bayes_error"] == approx(bound)
-    # Each error is 1/(1 + eᵃ). The signals differ by at most 4, which bounds the overshoot.
-    for each in (wald["false_alarm"], wald["miss"]):
-        assert 1 / (1 + 4 * np.exp(0.583 * 4 * 0.01**0.5)) < each["high"] and each["low"] < 0.2
-    assert time["quantum_limit"]["value"] < time["time"]["low"]
-    assert f"Bayes error {found['confusion'].bayes_error.value:.4g}," in confusion

@@ -4,7 +4,6 @@ import pytest
 import scipy.stats
 
 import qhtjax as qht
-from qhtjax.operators import ground, sigma_x
 from tests.support import KEY, approx
 
 normal = scipy.stats.norm
@@ -14,7 +13,7 @@ def level(signal):
     return qht.MarkovModel(rates=[[0]], initial=[1], signals=[signal])
 
 
-def test_three_levels_are_confused_as_their_normal_laws_say():
+def test_three_levels_are_confused_as_their_normal_laws_say(on_levels):
     means, priors = np.array([-1.0, 0.0, 2.0]), np.array([0.2, 0.5, 0.3])
     result = qht.confusion_matrix(
         [level(x) for x in means], key=KEY, dt=1, duration=1, trajectories=4000, priors=priors
@@ -27,6 +26,10 @@ def test_three_levels_are_confused_as_their_normal_laws_say():
         assert np.all(abs(estimate.value - answer) < 4 * estimate.standard_error)
     spread = np.linalg.norm(priors * np.sqrt(answers[1] * (1 - answers[1]) / 4000))
     assert result.bayes_error.standard_error == approx(spread, rel=0.05)
+    options = "--vary signal 0 2 --dt 1 --duration 1 --trajectories 4000 --priors 0.2 0.5 0.3"
+    table, fields = on_levels("confusion", options)
+    np.testing.assert_allclose(fields["matrix"]["value"], result.matrix.value)
+    assert table.splitlines()[3].split()[:2] == ["h1(signal=0)", f"{result.matrix.value[1, 0]:.4g}"]
 
 
 def test_a_confusion_matrix_refuses_bad_input_and_derivatives():
@@ -42,7 +45,7 @@ def test_a_confusion_matrix_refuses_bad_input_and_derivatives():
         jax.grad(error)(np.array([0.5, 0.5]))
 
 
-def test_the_time_for_an_error_on_constant_signals():
+def test_the_time_for_an_error_on_constant_signals(on_levels):
     def time(error):
         run = {"key": KEY, "dt": 0.02, "duration": 10.24, "trajectories": 8000}
         return qht.measuring_time(level(-1), level(1), error=error, confidence=0.999, **run)
@@ -50,21 +53,11 @@ def test_the_time_for_an_error_on_constant_signals():
     found = time(0.05)
     assert 2.3 < found.low < normal.isf(0.05) ** 2 < found.high < 3.1
     assert found.low < found.value < found.high
+    table, fields = on_levels("time", "--error 0.05 --dt 0.02 --duration 10.24 --trajectories 8000")
+    assert fields["time"]["value"] == approx(found.value) and f"{found.value:.4g}" in table
     with pytest.raises(ValueError, match="longer one"):
         time(1e-5)
     with pytest.raises(ValueError, match="more `trajectories`"):
         time(1e-3)
     with pytest.raises(ValueError, match="a guess"):
         time(0.5)
-
-
-def test_the_best_measurement_uses_the_first_instant_of_orthogonality():
-    pair = [qht.QuantumModel(hamiltonian=x * sigma_x, initial=ground) for x in (0.0, 1.0)]
-    found = qht.measuring_time(*pair, error=1e-10, duration=1000, method="quantum_limit")
-    assert found.value == approx(np.pi / 2 - 2e-5, abs=1e-8)
-
-
-def test_the_time_that_the_best_measurement_of_coherent_light_needs():
-    pair = [qht.QuantumModel(initial=[1.0], detectors=[qht.Counter([[x]])]) for x in (-3e4, 3e4)]
-    found = qht.measuring_time(*pair, error=1e-12, duration=1e-3, method="quantum_limit")
-    assert found.value == approx(-np.log(4e-12 * (1 - 1e-12)) / 3.6e9, rel=1e-8, abs=0)

@@ -1,4 +1,5 @@
 import dataclasses
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,8 @@ import scipy.linalg
 import scipy.sparse
 
 import qhtjax as qht
-from qhtjax.operators import excited, sigma_minus, sigma_x, sigma_z
-from tests.support import KEY, PLUS, approx, atom, density_matrix, random_model, sandwich
+from qhtjax.operators import excited, ground, sigma_minus, sigma_x, sigma_z
+from tests.support import PLUS, approx, atom, density_matrix, exact_filter, random_model, sandwich
 
 LOWERING = np.array([1, 1j]) / 2**0.5
 
@@ -56,8 +57,8 @@ def test_the_driven_atom_and_what_counting_reaches():
     fidelity = np.exp(-exponent(*pair))
     uneven = qht.quantum_limit(*pair, duration=1, priors=(0.9, 0.1)).bayes_error
     assert uneven == approx((1 - np.sqrt(1 - 0.36 * fidelity)) / 2)
-    silence = qht.log_likelihood(pair[1], qht.Record(dt=0.005, counts=[0] * 200))
-    assert np.exp(silence) / 2 == approx(0.2832201, abs=2e-6)
+    silence = exact_filter(pair[1], qht.Record(dt=1, counts=[0]))[0]
+    assert np.exp(silence) / 2 == approx(0.2832201, abs=5e-8)
 
 
 def test_coherent_states_over_any_time_and_in_any_unit():
@@ -67,12 +68,31 @@ def test_coherent_states_over_any_time_and_in_any_unit():
     assert exponent(source(1.0), source(1.0)) == 0
 
 
+def test_the_time_that_the_best_measurement_needs():
+    options = {"method": "quantum_limit", "error": 1e-10}
+    found = qht.measuring_time(source(3e4), source(-3e4), duration=1e-3, **options)
+    assert found.value * 3.6e9 == approx(-np.log(4e-10 * (1 - 1e-10)), rel=1e-8)
+    # A closed qubit is orthogonal to its start at t = π/2, and again and again after that.
+    closed = {"initial": ground, "detectors": [qht.Counter(0 * sigma_minus)]}
+    pair = [qht.QuantumModel(hamiltonian=x * sigma_x, **closed) for x in (0.0, 1.0)]
+    found = qht.measuring_time(*pair, duration=1000, **options)
+    assert found.value == approx(np.pi / 2 - 2e-5, abs=1e-8)
+
+
 def test_a_sector_that_is_never_reached_hides_no_fast_decay():
     pair = [
         qht.QuantumModel(initial=excited, detectors=[qht.Counter(size * np.diag([1.0, 0.0]))])
         for size in (1, 2)
     ]
     assert exponent(*pair, 1e5) == approx(1e5, rel=1e-10)
+    ket = np.array([0.6, 0.8])  # where rounding reaches that sector
+    pair = [
+        qht.QuantumModel(initial=ket, detectors=[qht.Counter(size * np.outer(ket, ket))])
+        for size in (1, 2)
+    ]
+    assert exponent(*pair, 30) == approx(30)
+    with pytest.raises(ValueError, match="Rounding"):
+        exponent(*pair, 200)
 
 
 def test_orthogonal_states_are_told_apart_for_certain():
@@ -83,21 +103,18 @@ def test_orthogonal_states_are_told_apart_for_certain():
 
 @pytest.mark.parametrize("seed", range(4))
 def test_mixed_states_get_the_best_purification(seed):
-    h0, h1 = rivals(seed, "h")
+    h0, h1 = rivals(seed, "c")
     expected = uhlmann(scipy.linalg.expm(3 * two_sided(h0, h1)), h0, h1)
     assert exponent(h0, h1, 3) == approx(expected, rel=1e-10)
     assert exponent(h0, h0, 3) < 1e-12
 
 
-@pytest.mark.slow
-def test_no_error_beats_the_limit_on_random_models():
-    for seed in range(6):
-        pair = [
-            dataclasses.replace(model, detectors=[qht.Homodyne(sigma_minus)], dissipators=[])
-            for model in rivals(seed, "h")
-        ]
-        errors = qht.error_probabilities(*pair, key=KEY, dt=0.1, duration=4, trajectories=500)
-        assert 0 < qht.quantum_limit(*pair, duration=4).bayes_error < errors.bayes_error.high
+@pytest.mark.parametrize("seed", range(4))
+def test_no_error_beats_the_limit_on_random_models(seed):
+    pair = rivals(seed, "c")
+    records = [qht.Record(dt=1, counts=x) for x in itertools.product(range(4), repeat=2)]
+    error = sum(np.exp(min(exact_filter(h, record)[0] for h in pair)) for record in records) / 2
+    assert 0 < qht.quantum_limit(*pair, duration=2).bayes_error < error
 
 
 @pytest.mark.slow

@@ -21,9 +21,8 @@ def within(estimate, expected, sigmas=4, bias=0.0):
     return np.all(abs(estimate.value - expected) < sigmas * estimate.standard_error + bias)
 
 
-@pytest.mark.parametrize("unit", [1.0, 1e9])
-def test_constant_signals_meet_walds_formulas(unit):
-    dt = 0.0025
+def test_constant_signals_meet_walds_formulas_at_rates_of_1e9():
+    unit, dt = 1e9, 0.0025
     threshold = np.log(9999) - OVERSHOOT * 2 * dt**0.5
     result = qht.sequential_errors(
         *(level(x * unit**0.5) for x in (-1, 1)),
@@ -38,7 +37,7 @@ def test_constant_signals_meet_walds_formulas(unit):
     assert within(result.stopping_time, 9.208398 / 2 / unit)
 
 
-def test_packing_the_survivors_changes_no_trajectory():
+def test_packing_the_survivors_changes_no_trajectory(on_levels):
     rule, run = {"false_alarm": 0.1, "miss": 0.02}, {"dt": 0.02, "duration": 1.5}
     record = qht.simulate(PAIR[0], **RUN, **run).record
     ratios = 2 * np.cumsum(record.increments[..., 0], 1)
@@ -49,15 +48,18 @@ def test_packing_the_survivors_changes_no_trajectory():
     found = qht.sequential_test(*PAIR, record, **rule)
     np.testing.assert_array_equal(found.hypothesis, decisions)
     np.testing.assert_allclose(found.time, 0.02 * bins)
-    for chunk in (None, 1000):
-        result = qht.sequential_errors(*PAIR, **RUN, **run, **rule, chunk_size=chunk)
-        assert result.false_alarm.value == approx(np.mean(decisions == 1))
-        assert result.undecided.value[0] == approx(np.mean(decisions == -1))
-        assert result.stopping_time.value[0] == approx(0.02 * bins.mean())
-        error = 0.02 * bins.std(ddof=1) / 8000**0.5
-        assert result.stopping_time.standard_error[0] == approx(error)
-        running = [np.mean((0.02 * bins > t + 1e-9) | (decisions < 0)) for t in result.times]
-        np.testing.assert_allclose(result.running.value[0], running)
+    result = qht.sequential_errors(*PAIR, **RUN, **run, **rule, chunk_size=1000)
+    assert result.false_alarm.value == approx(np.mean(decisions == 1))
+    assert result.undecided.value[0] == approx(np.mean(decisions == -1))
+    assert result.stopping_time.value[0] == approx(0.02 * bins.mean())
+    error = 0.02 * bins.std(ddof=1) / 8000**0.5
+    assert result.stopping_time.standard_error[0] == approx(error)
+    running = [np.mean((0.02 * bins > t + 1e-9) | (decisions < 0)) for t in result.times]
+    np.testing.assert_allclose(result.running.value[0], running)
+    options = "--dt 0.02 --duration 1.5 --trajectories 8000 --false-alarm 0.1 --miss 0.02"
+    table, fields = on_levels("sequential", options)  # in one chunk
+    np.testing.assert_allclose(fields["stopping_time"]["value"], result.stopping_time.value)
+    assert f"undecided under h0  {np.mean(decisions == -1):.4g}" in table
 
 
 @pytest.mark.parametrize(

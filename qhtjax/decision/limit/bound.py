@@ -96,7 +96,8 @@ def _log_overlap(
         logs, found = zip(
             *(_log_overlap(*x, duration, precision, throw) for x in pairs), strict=True
         )
-        weights = jnp.outer(*(jnp.asarray(x.weights, precision.working) for x in both)).ravel()
+        first, second = (jnp.asarray(x.weights, precision.working) for x in both)
+        weights = jnp.outer(first, second).ravel()
         mean = jax.nn.logsumexp(jnp.stack(logs), b=weights / weights.sum())
         return mean, worst(*found, *(x.status() for x in both))
     if type(h0) is not type(h1):

@@ -55,7 +55,7 @@ def quantum_overlap(
         enforce(None, status)
 
     arrays = any(not callable(x) and x.ndim for side in sides for x in side.coefficients)
-    equation = TwoSided(*sides, time, bins if arrays else 1, precision.traced)  # type: ignore[call-arg]
+    equation = TwoSided(sides[0], sides[1], time, bins if arrays else 1, precision.traced)
     for model, side in zip((h0, h1), sides, strict=True):
         clock = Clock.covering(duration, duration / (bins if array_lengths(model) else _LEAK_BINS))
         leaks = truncation.leak_rates(model._equation, clock, precision.working, model.truncated)

@@ -97,7 +97,8 @@ def _log_fidelity(
         )
 
     means = [process.mean.astype(dtype) for process in pair]
-    covariance = blocks(*(process.covariance.astype(dtype) for process in pair), -2) / areas
+    first, second = (process.covariance.astype(dtype) for process in pair)
+    covariance = blocks(first, second, -2) / areas
     kick = pull(*means)
     mean = vector(0 * kick[:n], *means) / units + covariance @ kick
     # `integrate` stops if its first matrix turns very negative, which this covariance may.

@@ -13,11 +13,12 @@ from qhtjax.status import worst
 
 
 class Scaled(NamedTuple):
-    """The matrix `matrix·exp(log)`, and the `Status` of computing it."""
+    """The matrix `matrix·exp(log)`, the `Status` of computing it, and its relative error."""
 
     matrix: Array
     log: Array
     status: Any
+    tolerance: float = 0.0  # beyond rounding
 
 
 # From X(0) to X(T) or, if the flag is set, the transpose of that map.
@@ -40,7 +41,7 @@ def log_overlap(evolve: Evolution, first: Array, second: Array) -> tuple[Array, 
         status = worst(status, weights.status)
     end = evolve(start, False)
     size, terms = abs(jnp.trace(end.matrix)), abs(jnp.diagonal(end.matrix)).sum()
-    vanishes = size <= 8 * jnp.finfo(size.dtype).eps * terms  # what is left is rounding
+    vanishes = size <= 8 * (float(jnp.finfo(size.dtype).eps) + end.tolerance) * terms
     log = jnp.where(vanishes, -jnp.inf, jnp.log(jnp.where(vanishes, 1, size)) + end.log)
     return log, worst(status, end.status)
 

@@ -12,12 +12,12 @@ import jax.numpy as jnp
 from jax import Array
 
 from qhtjax.decision.limit.purification import Scaled, times
-from qhtjax.inference.linear import integrate
+from qhtjax.inference.linear import integrate, tolerance
 from qhtjax.models.modulated import sample, terms
 from qhtjax.solvers.near_identity import halvings, norm, repeat, taylor_change, taylor_order
 from qhtjax.solvers.rows import power_of_two
 from qhtjax.solvers.sparse import AbstractOperator, along, total
-from qhtjax.status import Status, flag
+from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import complex_dtype
 
 TABULATED = 16  # levels up to which a constant equation is solved by squaring its map
@@ -67,7 +67,7 @@ class TwoSided(eqx.Module):
 
     left: Side
     right: Side
-    duration: Array
+    duration: Any
     bins: int = eqx.field(static=True)
     traced: bool = eqx.field(static=True)
 
@@ -106,7 +106,8 @@ class TwoSided(eqx.Module):
 
         initial = jnp.stack([start.real, start.imag]), jnp.zeros_like(self.duration)
         (parts, log), solved = integrate(change, initial, self.duration, self.bins, self.traced)
-        return Scaled(jax.lax.complex(*parts[0]), log[0], flag(Status.TOO_LONG, ~solved))
+        status = flag(Status.TOO_LONG, ~solved)
+        return Scaled(jax.lax.complex(*parts[0]), log[0], status, tolerance(log.dtype))
 
 
 def _exponentiate(generator: Array, vector: Array) -> Scaled:
@@ -124,7 +125,11 @@ def _exponentiate(generator: Array, vector: Array) -> Scaled:
     end, (log,) = _multiply(*whole, vector[:, None])
     rounding = jnp.finfo(real).eps * size
     accurate = (rounding <= 1e-3 * (1 + abs(log))) & (doublings <= _MOST_DOUBLINGS)
-    return Scaled(end[:, 0], log, flag(Status.TOO_LONG, ~accurate))
+    # Where only a symmetry keeps `vector` out of a slower mode, rounding would put it there.
+    largest_term = (whole[1] + jnp.log(abs(jax.lax.stop_gradient(vector)))).max()
+    cancelled = log - largest_term < jnp.log(256 * jnp.finfo(real).eps)
+    status = worst(flag(Status.TOO_LONG, ~accurate), flag(Status.NOT_CONVERGED, cancelled))
+    return Scaled(end[:, 0], log, status)
 
 
 def _multiply(matrix: Array, logs: Array, columns: Array) -> tuple[Array, Array]:
