@@ -108,6 +108,18 @@ def test_bad_input_gets_one_clear_line(run, line, message):
     assert message in error.splitlines()[-1]
 
 
+def test_the_quantum_limit_of_a_random_force_against_a_determinant():
+    times = (np.arange(600) + 0.5) * 0.005
+    a, b = np.meshgrid(times, times)
+    early = np.minimum(a, b)
+    # The position of a unit oscillator in its ground state, kicked by back-action at the rate 1.
+    kicks = early * np.cos(a - b) / 2 - (np.sin(a + b) - np.sin(abs(a - b))) / 4
+    product = (np.cos(a - b) / 2 + kicks) @ np.exp(-abs(a - b) / 2) * 0.005**2
+    expected = np.linalg.slogdet(np.eye(600) + 2 * product)[1] / 2
+    limit = qht.quantum_limit(*qht.scenarios.force_detection(), duration=3)
+    assert limit.exponent == approx(expected, rel=1e-5)
+
+
 @pytest.mark.slow
 def test_errors_of_gaussian_models_come_with_exact_values_and_bounds(run, tmp_path, monkeypatch):
     line = "errors", "force-detection", "--trajectories", 4000

@@ -168,17 +168,6 @@ def test_a_truncated_oscillator_is_refused():
         exponent(*pair)
 
 
-def test_a_random_force_against_a_determinant():
-    times = (np.arange(600) + 0.5) * 0.005
-    a, b = np.meshgrid(times, times)
-    early = np.minimum(a, b)
-    # The position of a unit oscillator in its ground state, kicked by back-action at the rate 1.
-    kicks = early * np.cos(a - b) / 2 - (np.sin(a + b) - np.sin(abs(a - b))) / 4
-    product = (np.cos(a - b) / 2 + kicks) @ np.exp(-abs(a - b) / 2) * 0.005**2
-    expected = np.linalg.slogdet(np.eye(600) + 2 * product)[1] / 2
-    assert exponent(*qht.scenarios.force_detection(), 3) == approx(expected, rel=1e-5)
-
-
 def test_discrete_steps_against_the_whole_entangled_state():
     rng = np.random.default_rng(0)
     isometries = np.linalg.qr(rng.normal(size=(2, 3, 4, 2, 2)) @ [1, 1j])[0].reshape(2, 3, 2, 2, 2)

@@ -7,7 +7,7 @@ import qhtjax as qht
 from tests.support import KEY, approx
 
 OVERSHOOT = -scipy.special.zeta(0.5) / np.sqrt(2 * np.pi)  # of a Gaussian walk, in its steps
-RUN = {"key": KEY, "trajectories": 8000}
+RUN = {"key": KEY, "trajectories": 33_000}  # more than one cohort
 
 
 def level(signal):
@@ -22,7 +22,7 @@ def within(estimate, expected, sigmas=4, bias=0.0):
 
 
 def test_constant_signals_meet_walds_formulas_at_rates_of_1e9():
-    unit, dt = 1e9, 0.0025
+    unit, dt = 1e9, 0.01
     threshold = np.log(9999) - OVERSHOOT * 2 * dt**0.5
     result = qht.sequential_errors(
         *(level(x * unit**0.5) for x in (-1, 1)),
@@ -43,21 +43,21 @@ def test_packing_the_survivors_changes_no_trajectory(on_levels):
     ratios = 2 * np.cumsum(record.increments[..., 0], 1)
     ends = (ratios >= np.log(0.98 / 0.1)) | (ratios <= np.log(0.02 / 0.9))
     bins = np.where(ends.any(1), ends.argmax(1) + 1, 75)
-    decisions = np.where(ends.any(1), ratios[np.arange(8000), bins - 1] > 0, -1)
+    decisions = np.where(ends.any(1), ratios[np.arange(33_000), bins - 1] > 0, -1)
 
     found = qht.sequential_test(*PAIR, record, **rule)
     np.testing.assert_array_equal(found.hypothesis, decisions)
     np.testing.assert_allclose(found.time, 0.02 * bins)
-    result = qht.sequential_errors(*PAIR, **RUN, **run, **rule, chunk_size=1000)
+    result = qht.sequential_errors(*PAIR, **RUN, **run, **rule)
     assert result.false_alarm.value == approx(np.mean(decisions == 1))
     assert result.undecided.value[0] == approx(np.mean(decisions == -1))
     assert result.stopping_time.value[0] == approx(0.02 * bins.mean())
-    error = 0.02 * bins.std(ddof=1) / 8000**0.5
+    error = 0.02 * bins.std(ddof=1) / 33_000**0.5
     assert result.stopping_time.standard_error[0] == approx(error)
     running = [np.mean((0.02 * bins > t + 1e-9) | (decisions < 0)) for t in result.times]
     np.testing.assert_allclose(result.running.value[0], running)
-    options = "--dt 0.02 --duration 1.5 --trajectories 8000 --false-alarm 0.1 --miss 0.02"
-    table, fields = on_levels("sequential", options)  # in one chunk
+    options = "--dt 0.02 --duration 1.5 --trajectories 33_000 --false-alarm 0.1 --miss 0.02"
+    table, fields = on_levels("sequential", options)
     np.testing.assert_allclose(fields["stopping_time"]["value"], result.stopping_time.value)
     assert f"undecided under h0  {np.mean(decisions == -1):.4g}" in table
 
