@@ -61,7 +61,7 @@ def _estimate(found: Population, test: Test, confidence: float) -> tuple[Any, Ar
     masses = jnp.zeros_like(found.sides[0, :, :, 0]).at[-1].set(alive)
     thresholds = jnp.full(len(masses), threshold)
     by_time = _chances(found.sides, thresholds, masses, found.final, confidence)
-    by_time.append(_bayes(*by_time, threshold))
+    by_time.append(_bayes(by_time[0], by_time[1], threshold))
     over_time = [_interval(chance, confidence) for chance in by_time]
     final = jax.tree.map(lambda leaf: leaf[-1], over_time)
     roc = [_interval(chance, confidence) for chance in _roc(found.final, test.others, confidence)]

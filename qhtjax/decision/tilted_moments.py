@@ -77,7 +77,8 @@ def _has_light_tail(cloud: Cloud, s: Array) -> Array:
 def sample_least(sampler: Sampler, key: Array, threshold: Any) -> tuple[Least, Least, Array]:
     """The least `μ(s) - s·threshold`, the least late growth of μ, and the sampler's `Status`."""
     found, tilt, status = sampler.run(key, Aim(threshold, 0.0, 1.0))
-    return *compiled(_both_least)(found, tilt.threshold), status
+    least, growth = compiled(_both_least)(found, tilt.threshold)
+    return least, growth, status
 
 
 def _both_least(found: Population, threshold: Array) -> tuple[Least, Least]:

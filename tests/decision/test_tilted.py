@@ -185,7 +185,7 @@ def test_chernoff_rate_of_the_counting_atom(float32):
 @pytest.mark.slow
 def test_no_error_of_random_models_exceeds_its_bound(float32):
     """A random qubit against a random Markov chain."""
-    options = OPTIONS | {"dt": 0.1, "trajectories": 2048}
+    options = OPTIONS | {"trajectories": 2048}
     for seed in range(3):
         rng = np.random.default_rng(seed)
         root, rates = random_matrix(rng, 2), rng.uniform(0.2, 1, (3, 2))
@@ -194,7 +194,7 @@ def test_no_error_of_random_models_exceeds_its_bound(float32):
             initial=root @ root.conj().T / np.sum(abs(root) ** 2),
             detectors=[qht.Homodyne(0.7 * sigma_minus)],
         )
-        chain = qht.MarkovModel(rates=rates[:2], initial=[0.5, 0.5], signals=3 * rates[2])
+        chain = qht.MarkovModel(rates=rates[:2], initial=[0.5, 0.5], signals=2 * rates[2])
         settings = options | {"log_threshold": rng.normal()}
         errors = qht.error_probabilities(qubit, chain, **settings, sampler="tilted")
         bounds = qht.chernoff(qubit, chain, **settings)

@@ -91,13 +91,12 @@ def run_population(
         chances, shares = fitness(cloud, run.extremes, tilt.s, tilt.threshold)
         parents = systematic(chances, jax.random.fold_in(resampling_key, run.bin))
         logs = jnp.where(cloud.alive[None], run.logs - jnp.log(lanes * chances)[None], -jnp.inf)
-        inherited = run.states, run.evidence, logs, shares, run.extremes
-        return _Run(
-            run.bin,
-            *jax.tree.map(lambda leaf: leaf[..., parents], inherited),
-            jnp.logaddexp(run.forbidden, log_sum(run.logs, ~cloud.alive[None])),
-            jnp.zeros_like(run.pending),
-            *run[-3:],
+        inherited = {"states": run.states, "evidence": run.evidence, "extremes": run.extremes}
+        inherited |= {"logs": logs, "shares": shares}
+        return run._replace(
+            forbidden=jnp.logaddexp(run.forbidden, log_sum(run.logs, ~cloud.alive[None])),
+            pending=jnp.zeros_like(run.pending),
+            **jax.tree.map(lambda leaf: leaf[..., parents], inherited),
         )
 
     def step(run: _Run, edge: Array) -> _Run:

@@ -84,7 +84,7 @@ class Sampler:
         start = Tilt(
             xp.asarray(xp.clip(0.5, aim.lowest, aim.highest), dtype),
             xp.asarray(xp.clip(aim.threshold, -_LARGEST_THRESHOLD, _LARGEST_THRESHOLD), dtype),
-            np.array(longest, np.int32),
+            xp.asarray(longest, np.int32),
         )
         loop: Any = _while_on_host if eager else jax.lax.while_loop
         carry = start, np.False_, np.int32(0)
