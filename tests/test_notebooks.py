@@ -10,6 +10,10 @@ NOTEBOOKS = Path(__file__).parents[1] / "notebooks"
 
 # For each notebook: the text to replace, and a line that it must print.
 CASES = {
+    "limits": (
+        {"20_000": "1000", "0.05": "0.1", "= 200": "= 3", "1e-6": "0.3", "280": "9", "=40": "=4"},
+        "Chernoff exponent 0.3, of at most 1.7",
+    ),
     "state_smoothing": ({"qht.FokkerPlanck()": "qht.FokkerPlanck(128)"}, "x = -0.747, z = -0.217"),
     "force_detection": ({"20_000": "2000", "30, 25)": "30, 3)"}, "false alarm 1.878459e-12"),
     "energy_quantization": (

@@ -2,6 +2,7 @@
 
 from qhtjax.plot.bloch import bloch_bars, bloch_circle, bloch_density, bloch_ensemble, bloch_states
 from qhtjax.plot.bounds import bounds_over_time
+from qhtjax.plot.decisions import confusion, stopping_times
 from qhtjax.plot.errors import error_probabilities, errors_over_time, roc_curve
 from qhtjax.plot.trials import evidence, trials
 
@@ -12,9 +13,11 @@ __all__ = [
     "bloch_ensemble",
     "bloch_states",
     "bounds_over_time",
+    "confusion",
     "error_probabilities",
     "errors_over_time",
     "evidence",
     "roc_curve",
+    "stopping_times",
     "trials",
 ]
