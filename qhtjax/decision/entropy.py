@@ -66,8 +66,9 @@ def relative_entropy(
     >>> import qhtjax as qht
     >>> hidden = dict(dynamics=-1.0, process_noise=1.0, initial_mean=[0.0], initial_covariance=0.5)
     >>> h0, h1 = (qht.GaussianModel(observation=gain, **hidden) for gain in (0.0, 3**0.5))
-    >>> round(relative_entropy(h0, h1, duration=40).rate_under_h0.value.item(), 6)
-    0.125
+    >>> found = relative_entropy(h0, h1, duration=40)  # the spectra's integrals give 1/8 and 1/4
+    >>> print(f"{found.rate_under_h0.value:.6f} {found.rate_under_h1.value:.6f}")
+    0.125000 0.250000
     """
     confidence = check_confidence(confidence)
     if is_exact(h0, h1, "relative_entropy", key, dt, trajectories):

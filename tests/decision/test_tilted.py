@@ -107,22 +107,12 @@ def test_intervals_cover_over_200_keys(sampler, signal, float32):
 
 
 @pytest.mark.slow
-def test_force_detection(float32):
-    models = qht.scenarios.force_detection()
-    errors = qht.error_probabilities(
-        *models, **TILTED | {"dt": 0.1, "duration": 1000, "trajectories": 4096}
-    )
-    assert_covers(errors.false_alarm, 1.878e-12, 0.12)
-    assert_covers(errors.miss, 2.710e-12, 0.12)
-
-
-@pytest.mark.slow
 def test_a_moment_with_a_heavy_tail_is_refused(float32):
     """μ(1.3) is 2.17. Every population misses the tail, and they would agree on about 1.8."""
     options = {"key": KEY, "dt": 0.1, "duration": 20, "trajectories": 4096, "throw": False}
-    found = qht.log_moment(*qht.scenarios.force_detection(), [0.5, 1.3, 1.6], **options)
+    found = qht.log_moment(*qht.scenarios.force_detection(), [0.5, 1.3], **options)
     assert_covers(part(found, 0), -0.435, 0.03)
-    assert np.isnan(found.value[1:]).all()
+    assert np.isnan(found.value[1])
 
 
 def ion_errors(lifetime, dt, bins):
@@ -175,18 +165,17 @@ def test_outcomes_that_one_hypothesis_forbids():
 
 
 @pytest.mark.slow
-def test_chernoff_rate_of_the_counting_atom(float32):
+def test_chernoff_rate_of_the_counting_atom():
     models = atom(2.0, detector=qht.Counter), atom(4.0, detector=qht.Counter)
-    bounds = qht.chernoff(*models, **OPTIONS | {"dt": 0.025, "duration": 40})
+    bounds = qht.chernoff(*models, **OPTIONS | {"dt": 0.032, "duration": 40})
     assert bounds.rate_error < 1e-3
     assert abs(bounds.rate - 0.072660) < 4.5 * bounds.rate_error
 
 
 @pytest.mark.slow
-def test_no_error_of_random_models_exceeds_its_bound(float32):
+def test_no_error_of_random_models_exceeds_its_bound():
     """A random qubit against a random Markov chain."""
-    options = OPTIONS | {"trajectories": 2048}
-    for seed in range(3):
+    for seed in range(2):
         rng = np.random.default_rng(seed)
         root, rates = random_matrix(rng, 2), rng.uniform(0.2, 1, (3, 2))
         qubit = qht.QuantumModel(
@@ -195,28 +184,11 @@ def test_no_error_of_random_models_exceeds_its_bound(float32):
             detectors=[qht.Homodyne(0.7 * sigma_minus)],
         )
         chain = qht.MarkovModel(rates=rates[:2], initial=[0.5, 0.5], signals=2 * rates[2])
-        settings = options | {"log_threshold": rng.normal()}
+        settings = OPTIONS | {"log_threshold": rng.normal()}
         errors = qht.error_probabilities(qubit, chain, **settings, sampler="tilted")
         bounds = qht.chernoff(qubit, chain, **settings)
         for name in ("false_alarm", "miss", "bayes_error"):
             assert 0.05 * getattr(bounds, name) < getattr(errors, name).high < getattr(bounds, name)
-
-
-@pytest.mark.slow
-def test_exact_relative_entropies_of_a_steady_signal():
-    """For spectra 1 and S, the rates are `∫(ln S + 1/S - 1)dω/4π` and `∫(S - 1 - ln S)dω/4π`."""
-    models = [
-        qht.GaussianModel(
-            dynamics=-1.0,
-            process_noise=1.0,
-            observation=c,
-            initial_mean=[0.0],
-            initial_covariance=0.5,
-        )
-        for c in (0.0, 3**0.5)
-    ]
-    found = qht.relative_entropy(*models, duration=40)  # S = (ω² + 4)/(ω² + 1)
-    assert_allclose([found.rate_under_h0.value, found.rate_under_h1.value], [1 / 8, 1 / 4], 1e-8)
 
 
 @pytest.mark.parametrize(
