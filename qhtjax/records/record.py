@@ -2,6 +2,7 @@
 
 import math
 import operator
+import weakref
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,9 @@ from qhtjax.tracing import (
 )
 
 LARGEST_OUTLIER = 1e6  # in standard deviations of one bin's noise
+
+# JAX arrays cannot change, so each is read for faults only once.
+_SOUND: weakref.WeakValueDictionary = weakref.WeakValueDictionary()
 
 
 class Record(eqx.Module):
@@ -120,8 +124,14 @@ class Record(eqx.Module):
         parts = self.increments, self.integers, np.array(LARGEST_OUTLIER * math.sqrt(self.dt))
         if not is_concrete(self) or not isinstance(jax.tree.leaves(self)[0], Array):
             return _status(array_module(self), *parts)
+        arrays = {(id(x), role, self.dt): x for role, x in enumerate(parts[:2]) if x is not None}
+        if all(key in _SOUND for key in arrays):
+            return np.zeros(self.batch_shape, np.int32)
         with now(True):  # where the arrays are, and with no copy of a large record
-            return np.asarray(compiled(_status)(jnp, *parts))
+            status = np.asarray(compiled(_status)(jnp, *parts))
+        if not status.any() and all(isinstance(part, Array) for part in arrays.values()):
+            _SOUND.update(arrays)
+        return status
 
     def __getitem__(self, index: Any) -> "Record":
         """Select from the batch."""

@@ -30,7 +30,7 @@ class State(NamedTuple):
 
     vector: Rows
     behind: Rows | None  # for such a map: the state before the half step to the last edge,
-    pending: Array | None  # or at that edge where this is 0.0
+    pending: Array | None  # or, while this is 0.0, at the first edge
     depths: Rows | None  # see `hold_up`
     peaks: dict[Status, Array]
     leaked: Array | None  # out of a hybrid's truncated oscillator
@@ -118,6 +118,12 @@ class AbstractHiddenStepper(AbstractStepper):
         ahead = midpoint.move(midpoint.transport.enter, vector)
         return State(ahead, vector, zero, depths, peaks, leaked)
 
+    def bring_into_range(self, vector: Rows) -> tuple[Rows, Any]:
+        """`vector` with a weight near 1, and the log of the factor taken out."""
+        exponent = rows.binary_exponent(self.space.trace(vector) * math.sqrt(2))
+        scaled = rows.scale(vector, rows.power_of_two(-exponent, self.dtype))
+        return scaled, rows.log_of_power(exponent, self.dtype)
+
     def at_edge(self, state: State) -> Rows:
         """The vector of a settled state, at its edge."""
         if state.pending is None or (midpoint := self.midpoint) is None:
@@ -132,21 +138,18 @@ class AbstractHiddenStepper(AbstractStepper):
         return Memory(vector.T, rows.stack(depths).T, leaked)
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
-        step, vector = self.bin_map(shared), state.vector
-        exponent = rows.binary_exponent(self.space.trace(vector) * math.sqrt(2))
-        vector = rows.scale(vector, rows.power_of_two(-exponent, self.dtype))
+        step, (vector, scale) = self.bin_map(shared), self.bring_into_range(state.vector)
         if self.members is not None:
             vector, depths, log = absorb_by_class(step, self.members, vector, state.depths, outcome)
             state = state._replace(depths=depths)
         elif isinstance(step, Midpoint):
             behind, log = step.measurement.absorb(vector, outcome)
             vector = step.move(step.transport.cross, behind)
-            state = state._replace(behind=behind, pending=jnp.ones_like(log))
+            state = state._replace(behind=behind)
         else:
             vector, log = step.absorb(vector, outcome)
         peaks = self.guard.measure(self.node_masses(vector), vector, state.peaks)
-        log += rows.log_of_power(exponent, self.dtype)
-        return state._replace(vector=vector, peaks=peaks), log
+        return state._replace(vector=vector, peaks=peaks), log + scale
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         step = self.bin_map(shared)
@@ -155,6 +158,8 @@ class AbstractHiddenStepper(AbstractStepper):
     def settle(self, state: State) -> tuple[State, Array]:
         forbidden = self.space.trace(state.vector) == 0
         state, log = self._normalise(state)
+        if state.pending is not None:
+            state = state._replace(pending=jnp.ones_like(log))
         if self.space.levels > 1:
             state, more = self._normalise(_change(state, self.space.repair))
             log += more

@@ -21,6 +21,7 @@ from qhtjax.solvers.bin_map import AbstractBinMap
 from qhtjax.solvers.classical.counted import Counted
 from qhtjax.solvers.classical.emission import Emission
 from qhtjax.solvers.classical.midpoint import Midpoint, strengths
+from qhtjax.solvers.classical.mixing import specialised
 from qhtjax.solvers.classical.paths import Frame, sum_paths
 from qhtjax.solvers.classical.transport import AbstractMotion, Jumps
 from qhtjax.solvers.classical.zakai import StockStep
@@ -99,6 +100,8 @@ def plan(
     emission = dataclasses.replace(process.emission, max_counts=max_counts)
     with now(not traced):
         maps = run(_build, process.motion, emission, dt, route, steps)
+    if isinstance(maps, Midpoint) and not traced:
+        maps = specialised(maps)
     classes = survey.motion.classes
     if draws or (classes is not None and is_concrete(classes) and classes.all()):
         classes = None

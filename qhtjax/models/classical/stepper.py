@@ -16,6 +16,7 @@ from qhtjax.models.linear_form import Space
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Outcome
 from qhtjax.solvers.classical.midpoint import Midpoint
+from qhtjax.solvers.classical.mixing import MixedEmission
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.status import Status
 
@@ -56,6 +57,10 @@ class ClassicalStepper(AbstractHiddenStepper):
         shadow, error = follow_error(midpoint.transport, self.space.cells, *steps)
         peak = {Status.COARSE_GRID: jnp.maximum(after.peaks[Status.COARSE_GRID], error)}
         return after._replace(shadow=shadow, peaks=after.peaks | peak), log
+
+    def bring_into_range(self, vector: Rows) -> tuple[Rows, Any]:
+        mixed = isinstance(self.maps, Midpoint) and isinstance(self.maps.measurement, MixedEmission)
+        return (vector, 0.0) if mixed else super().bring_into_range(vector)
 
     def node_masses(self, vector: Rows) -> Rows:
         return vector

@@ -58,7 +58,7 @@ class Midpoint(AbstractBinMap):
 
     @property
     def footprint(self) -> int:
-        return 2 * self.measurement.footprint
+        return 4 * self.measurement.footprint
 
 
 def strengths(emission: Emission) -> Array:
