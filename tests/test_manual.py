@@ -1,3 +1,4 @@
+import os
 import re
 import subprocess
 import sys
@@ -19,7 +20,8 @@ LAYERS += ["decision", "design", "scenarios", "plot", "cli"]
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run_with_default_settings(page):
     code = "\n".join(re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True)
+    env = os.environ | ({"XLA_FLAGS": ""} if page.name == "README.md" else {})
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, env=env, capture_output=True)
     assert result.returncode == 0 and b"Warning" not in result.stderr, result.stderr.decode()
     assert (b"nan" in result.stdout) == (page.name == "jax.md")  # its bad member
 

@@ -115,7 +115,7 @@ def unobserved_flow(qubit: RealQubit, observed: tuple[int, int], points: int) ->
     angle = DiffusionModel(
         drift=drift,
         diffusion=lambda x: 4 * (parts(homodynes, x)[1] ** 2).sum(),
-        initial=0.0,
+        initial=np.ones(points),  # only the motion is used
         grid=Axis(-half_cell, 2 * math.pi - half_cell, points, edges="periodic"),
     )
     flow = jax.vmap(lambda weights: angle.drift(0.0, weights), out_axes=1)(jnp.eye(points))
