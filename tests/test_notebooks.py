@@ -18,9 +18,9 @@ CASES = {
     "force_detection": ({"20_000": "2000", "30, 25)": "30, 3)"}, "false alarm 1.878459e-12"),
     "energy_quantization": (
         {
-            "trajectories = 1000": "trajectories = 64",
-            "[0.1, 0.25, 0.5, 1.0], [0.02, 0.05]": "[0.5], [0.05]",
-            "duration = 20": "duration = 160",
+            "trajectories = 500": "trajectories = 64",
+            "[0.1, 0.25, 0.5, 0.75], [0.02, 0.05]": "[0.5], [0.05]",
+            "duration = 40": "duration = 160",
         },
         "γR = 0.05: γT = [",
     ),

@@ -164,7 +164,7 @@ _BUILT_IN = {
     "blinking-emitter": Scenario(scenarios.blinking_emitter, dt=1e-6, duration=4e-5),
     "force-detection": Scenario(scenarios.force_detection, dt=0.1, duration=10.0),
     "magnetometer": Scenario(scenarios.magnetometer, dt=0.02, duration=20.0, trajectories=4000),
-    "energy-quantization": Scenario(scenarios.energy_quantization, dt=0.05, duration=5.0),
+    "energy-quantization": Scenario(scenarios.energy_quantization, dt=0.025, duration=5.0),
     "quadrature-equivalence": Scenario(
         scenarios.quadrature_equivalence, dt=0.05, duration=2.0, trajectories=50
     ),

@@ -17,6 +17,7 @@ T = TypeVar("T")
 WORKER = "qhtjax-worker"  # the name of the threads that run chunks
 
 _compiling = threading.Lock()
+_ready: set[int] = set()  # calls that were compiled, for which asking again would only cost time
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
@@ -31,7 +32,11 @@ def call(function: Callable[..., T], *args: Any) -> T:
     with _compiling:  # workers wait for one compilation instead of each doing it
         jitted: Any = compiled(function, **(_WIDE_VECTORS if tuned else {}))
         if threading.current_thread().name.startswith(WORKER):
-            jitted = jitted.lower(*args, tuned).compile()
+            leaves, structure = jax.tree.flatten(args)
+            kinds = tuple((x.shape, x.dtype) if eqx.is_array(x) else x for x in leaves)
+            if (signature := hash((function, structure, kinds))) not in _ready:
+                jitted = jitted.lower(*args, tuned).compile()
+                _ready.add(signature)
     return jitted(*args, tuned)
 
 

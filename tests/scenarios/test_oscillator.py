@@ -41,7 +41,7 @@ def test_the_scenarios_own_size_is_enough():
 def test_error_probabilities(float32):
     """Within 4 standard errors, about 0.013, at the command's dt."""
     errors = qht.error_probabilities(
-        *qht.scenarios.energy_quantization(), key=KEY, dt=0.05, duration=5, trajectories=20_000
+        *qht.scenarios.energy_quantization(), key=KEY, dt=0.025, duration=5, trajectories=20_000
     )
     for found, expected in ((errors.false_alarm, 0.3164), (errors.miss, 0.2652)):
         assert found.value == approx(expected, abs=4 * float(found.standard_error))

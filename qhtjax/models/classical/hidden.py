@@ -139,7 +139,7 @@ class AbstractHiddenStepper(AbstractStepper):
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
         step, (vector, scale) = self.bin_map(shared), self.bring_into_range(state.vector)
-        if self.members is not None:
+        if self.members is not None and state.depths is not None:
             vector, depths, log = absorb_by_class(step, self.members, vector, state.depths, outcome)
             state = state._replace(depths=depths)
         elif isinstance(step, Midpoint):

@@ -119,7 +119,7 @@ def class_members(survey: Survey, dtype: Any) -> Any:
         size = len(survey.together)
         return np.eye(size, dtype=dtype) if size <= _TRACED_CLASSES else None
     members = np.unique(np.asarray(survey.together), axis=0)
-    return None if len(members) < 3 or np.array_equal(survey.classes, survey.together) else members
+    return None if len(members) < 3 or np.all(survey.together == survey.classes) else members
 
 
 def held_block(swing: float | None) -> int:

@@ -170,7 +170,7 @@ def _route(
         return Route("midpoint")
     shape = _lattice(size, min(size - 1, currents + counters), survey, asked, limit)
     passable = not exact and survey is not None and survey.motion.worst <= limit
-    if passable and math.prod(shape) * size**2 > 4 * _CHEAP:
+    if passable and math.prod(shape) * size**2 > 2 * _CHEAP:
         return Route("midpoint")
     return Route("paths", shape) if shape else Route("midpoint")
 

@@ -52,11 +52,11 @@ def specialised(step: Midpoint) -> Midpoint:
     if not one_current or np.ptp(signals) > _WIDEST or _whole(transport.half).min() < _LEAST_CHANCE:
         return step
     middle = np.array([signals.max() + signals.min(), np.ptp(signals)]) / 2
-    mixed = MixedEmission(signals, emission.means, 0, signals[:, 0] - middle[0], middle)
+    mixed = MixedEmission(emission.signals, emission.means, 0, signals[:, 0] - middle[0], middle)
     return Midpoint(Tabulated(transport.half, _folded(transport.whole)), mixed, step.nodes, False)
 
 
-def _whole(matrix: Matrix) -> np.ndarray:
+def _whole(matrix: Matrix) -> Any:
     return np.asarray(matrix.entries) + np.diag(np.asarray(matrix.keep))
 
 

@@ -142,7 +142,7 @@ def _convolve(moved: Array) -> Array:
         padding = [(n - 1, n - 1) for n in shape]
         return jax.lax.conv_general_dilated(moved, earlier, (1,) * len(shape), padding)
 
-    def add(total: Array, node: tuple[Array, Array]) -> tuple[Array, None]:
+    def add(total: Array, node: tuple) -> tuple[Array, None]:
         matrix, corner = node[0], list(node[1])
         window = jax.lax.dynamic_slice(total, corner, later.shape)
         return jax.lax.dynamic_update_slice(total, window + later @ matrix, corner), None
