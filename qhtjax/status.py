@@ -26,6 +26,7 @@ class Status(enum.IntEnum):
     TOO_FEW_PARTICLES = enum.auto()
     DEGENERATE_WEIGHTS = enum.auto()
     LOST_OVERLAP = enum.auto()
+    LOST_LEVEL = enum.auto()
     NO_FINITE_ENSEMBLE = enum.auto()
     TOO_MANY_STEPS = enum.auto()
     TOO_LONG = enum.auto()
@@ -97,11 +98,15 @@ _MESSAGES = {
     ),
     Status.TOO_FEW_PARTICLES: (
         "A few particles carry all the weight, so the result and its error bar cannot be trusted. "
-        "Use more `particles`, and check that the model fits the record."
+        "Use more `particles` or a smaller `dt`, and check that the model fits the record."
     ),
     Status.LOST_OVERLAP: (
         "The past and the future of the record disagree so strongly that rounding would spoil the "
         "smoothed state. Enable float64, and check that the model fits the record."
+    ),
+    Status.LOST_LEVEL: (
+        "The record revives a level of a decay ladder that it had pushed below the range of a "
+        "float. Enable float64 or use a `qht.MarkovModel`, and check that the model fits."
     ),
     Status.NO_FINITE_ENSEMBLE: (
         '`method="ensemble"` needs constant unobserved counters that reset the state (for long '

@@ -10,6 +10,7 @@ import numpy as np
 from qhtjax.models.interface import LONGEST_BLOCK, Clock
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, state_status
+from qhtjax.models.quantum.ladders import find_rungs
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
 from qhtjax.models.quantum.timeline import Timeline
@@ -135,6 +136,7 @@ def plan(
     resumed = clock.piece and equation.varies  # earlier bins may have mixed the state
     strong = survey.strong & isinstance(solver, Splitting)
     unfed, block = depths(survey, structure, draws)
+    unfed, feeders = find_rungs(equation, state, unfed)
     return QuantumStepper(
         timeline=timeline,
         maps=maps,
@@ -145,6 +147,7 @@ def plan(
         pure=None if resumed else _stays_pure(state, survey, solver, structure, dtype),
         surely_strong=concrete and bool(strong),
         unfed=unfed,
+        feeders=feeders,
         block=block,
         solver=solver,
         structure=structure,

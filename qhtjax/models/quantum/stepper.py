@@ -12,7 +12,7 @@ from jax import Array
 
 from qhtjax.models.interface import AbstractStepper, NoiseShape
 from qhtjax.models.modulated import as_matrix
-from qhtjax.models.quantum import truncation
+from qhtjax.models.quantum import ladders, truncation
 from qhtjax.models.quantum.equation import is_hermitian
 from qhtjax.models.quantum.structure import rotate
 from qhtjax.models.quantum.timeline import Timeline
@@ -39,6 +39,7 @@ class State(NamedTuple):
     visited: Array | None  # the sum of the states so far, if the step is to be judged on them
     depths: Rows | None  # see `hold_up`
     leaked: Array | None = None  # see `truncation`
+    marks: Array | None = None  # see `ladders`
 
 
 class Memory(NamedTuple):
@@ -112,6 +113,7 @@ class QuantumStepper(AbstractStepper):
         support: The coordinates of `initial` that may be non-zero.
         watch: Whether `review` judges the step on the states visited.
         leaks: The functional of `truncation.leak_rates`, or `None`.
+        feeders: The matrix of `ladders.find_rungs`, or `None`.
     """
 
     timeline: Timeline
@@ -130,6 +132,7 @@ class QuantumStepper(AbstractStepper):
     watch: bool = eqx.field(static=True)
     precision: np.dtype = eqx.field(static=True)
     leaks: Matrix | None = None
+    feeders: Any = None
 
     @property
     def max_counts(self) -> int:
@@ -179,7 +182,8 @@ class QuantumStepper(AbstractStepper):
         if self.unfed is None:
             return State(vector, visited, None, leaked)
         depths = jnp.zeros((dimension, lanes), self.dtype) if depths is None else depths
-        return State(vector, visited, rows.unstack(depths, vector), leaked)
+        marks = None if self.feeders is None else jnp.zeros((dimension, lanes), jnp.int32)
+        return State(vector, visited, rows.unstack(depths, vector), leaked, marks)
 
     @property
     def _frame(self) -> Array:
@@ -240,7 +244,10 @@ class QuantumStepper(AbstractStepper):
             vector, more = coordinates.rescale(vector)
             log += shift + more
         visited = None if state.visited is None else state.visited + vector
-        return State(vector, visited, depths, state.leaked), log
+        marks = state.marks
+        if marks is not None:
+            marks = ladders.mark(marks, coordinates.populations(rows.stack(vector)), self.feeders)
+        return State(vector, visited, depths, state.leaked, marks), log
 
     def expose(self, state: State, edge: Array) -> Array:
         matrices = to_matrix(rows.stack(state.vector).T)
@@ -266,6 +273,8 @@ class QuantumStepper(AbstractStepper):
             status = flag(Status.STRONG_DERIVATIVE, refused)
         if state.leaked is not None:
             status = worst(status, truncation.status(state.leaked))
+        if state.marks is not None:
+            status = worst(status, flag(Status.LOST_LEVEL, (state.marks == ladders.LOST).any(0)))
         if state.visited is None:
             return jnp.asarray(status)
         typical = to_matrix(coordinates.rescale(state.visited.sum(1, keepdims=True))[0][:, 0])
