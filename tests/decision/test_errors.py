@@ -122,6 +122,7 @@ def test_chunks_and_tracing_change_nothing():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_coarser_bins_never_lower_the_error():
     models = atom(1.0, phase=np.pi / 2), atom(3.0, phase=np.pi / 2)
     fine, medium, coarse = (

@@ -198,6 +198,7 @@ def test_correlated_noise_and_drives_against_brute_force():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_time_dependent_models():
     # A ramp, and steps, of a known signal: the separation is d² = ∫signal²dt.
     steps = np.array([[3.0], [0], [-2]])
@@ -255,6 +256,7 @@ def test_derivatives_of_bounds_and_errors():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_derivative_through_a_function_of_time():
     def exponent(slope):  # slope²·9/8
         return qht.chernoff(scalar(), scalar(offset=lambda t: slope * t), duration=3).exponent
@@ -277,6 +279,7 @@ def test_float32_and_si_units(float32):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_float32_under_jit_and_vmap(float32):
     def results(gain):
         pair = [eqx.tree_at(lambda h: h.observation, h, gain * h.observation) for h in FORCE]

@@ -70,6 +70,7 @@ def test_hessian_matches_brute_force():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_derivative_of_a_strong_measurement_and_of_the_record():
     def function(root, increments):
         model = qht.QuantumModel(initial=PLUS, detectors=[qht.Homodyne(root * sigma_z)])
@@ -81,6 +82,7 @@ def test_derivative_of_a_strong_measurement_and_of_the_record():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_coefficient_may_close_over_a_parameter():
     def function(omega):
         drive = qht.Modulated(lambda t: omega * jnp.cos(t), sigma_x)
@@ -130,6 +132,7 @@ def test_wrong_derivatives_raise(message, mode):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_derivative_through_a_discrete_current_raises():
     def spin(angle, root):
         start = jnp.stack([jnp.cos(angle), jnp.sin(angle)])

@@ -55,6 +55,7 @@ def test_stream_equals_the_whole(simulated):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_time_dependent_stream_inside_scan():
     drive = qht.Modulated(jnp.cos, sigma_x) + qht.Modulated(np.linspace(0, 1, 40), sigma_z)
     model = qht.QuantumModel(
@@ -73,6 +74,7 @@ def test_time_dependent_stream_inside_scan():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_stream_remembers_that_earlier_bins_mixed_the_state():
     model = atom(2.0, np.repeat([0.2, 1.0], 20))
     record, pieces = (

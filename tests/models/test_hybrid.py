@@ -87,6 +87,7 @@ def test_fast_switching_takes_substeps():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_time_dependence_streams_and_gradients():
     """A hidden state that does nothing leaves the quantum model's likelihood."""
 
@@ -114,6 +115,7 @@ def test_time_dependence_streams_and_gradients():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_terms_in_a_plain_diffeqsolve():
     model, dt = qht.scenarios.magnetometer()[1], 1 / 2048
     increments = np.random.default_rng(1).normal(0, dt**0.5, (256, 1))

@@ -48,6 +48,7 @@ def test_matches_brute_force_and_the_master_equation(detectors):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_derivative_through_its_draws():
     def mean_square(omega):
         model = atom(omega, phase=1.0)

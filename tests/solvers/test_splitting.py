@@ -280,6 +280,7 @@ def test_too_few_substeps_raise_under_tracing():
 
 
 @slow
+@pytest.mark.thorough
 def test_large_system_is_judged_on_the_levels_that_it_visits():
     a = destroy(14)
 
@@ -299,6 +300,7 @@ def test_large_system_is_judged_on_the_levels_that_it_visits():
 
 
 @slow
+@pytest.mark.thorough
 def test_operators_and_superoperators_agree():
     """A model inside a larger space, where maps are not tabulated, has the same likelihood."""
     small = random_model(7, 3, "hc")

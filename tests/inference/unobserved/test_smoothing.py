@@ -85,6 +85,7 @@ def test_a_long_record_in_float32_against_the_fokker_planck_equation(float32):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_qutrit_against_the_sum_over_all_unobserved_records():
     rng = np.random.default_rng(3)
     drive, seen, root = (random_matrix(rng, 3) for _ in range(3))
