@@ -18,7 +18,7 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
 
 
 def run(scenario: Scenario, options: argparse.Namespace) -> str:
-    shared.check_plot(options.plot)
+    shared.check_plot(options.plot, options.overwrite)
     models = scenario.all_hypotheses(options)
     names = list(models)
     with jax.enable_x64(options.float64):
@@ -30,7 +30,7 @@ def run(scenario: Scenario, options: argparse.Namespace) -> str:
     if options.plot:
         from qhtjax.plot.decisions import confusion, picture
 
-        picture(confusion, result, labels=names).savefig(options.plot)
+        shared.save_plot(picture(confusion, result, labels=names), options.plot)
     if options.json:
         return to_json(shared.settings(options) | {"hypotheses": names} | fields_of(result))
 

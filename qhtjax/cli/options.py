@@ -9,6 +9,7 @@ import jax
 
 from qhtjax.cli.scenario import Scenario
 from qhtjax.models.interface import AbstractModel
+from qhtjax.records.atomic import atomic_file, check_target
 from qhtjax.records.files import read_record
 from qhtjax.records.record import Record
 
@@ -103,9 +104,14 @@ def add_plot(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--plot", type=Path, metavar="FILE", help=f"save a picture ({', '.join(_PICTURES)})"
     )
+    add_overwrite(parser)
 
 
-def check_plot(path: Path | None) -> None:
+def add_overwrite(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
+
+
+def check_plot(path: Path | None, overwrite: bool = False) -> None:
     """Fail before the run, not after it."""
     if path is None:
         return
@@ -113,5 +119,10 @@ def check_plot(path: Path | None) -> None:
         raise ValueError("--plot needs Matplotlib: `pip install matplotlib`.")
     if path.suffix.lower() not in _PICTURES:
         raise ValueError(f"--plot must end in one of {', '.join(_PICTURES)}.")
-    if path.is_dir() or not path.parent.is_dir():
-        raise ValueError(f"--plot must name a file in a folder that exists, not {path}.")
+    check_target(path, overwrite=overwrite)
+
+
+def save_plot(figure: Any, path: Path) -> None:
+    """Save to a place that `check_plot` has allowed."""
+    with atomic_file(path, overwrite=True) as file:
+        figure.savefig(file, format=path.suffix[1:].lower())
