@@ -1,0 +1,172 @@
+"""Each bin of a record beside bins that the model draws in its place, given the same past.
+
+If the model is true, the real bin and its `DRAWS` rivals are exchangeable. Its rank among them is
+then uniform and independent of the past, however coarse the bins or strong the signal.
+"""
+
+import itertools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.engine.batch import review, start_tracks
+from qhtjax.engine.chunks import each_chunk, progress_bar
+from qhtjax.engine.loop import Schedule, Track, advance, open_block
+from qhtjax.engine.noise import Count, block_noise, trajectory_keys
+from qhtjax.engine.tuning import call
+from qhtjax.inference.replay import Run
+from qhtjax.models.interface import AbstractModel, AbstractStepper
+from qhtjax.solvers import rows
+from qhtjax.solvers.bin_map import Outcome
+from qhtjax.status import enforce, worst
+
+DRAWS = 31
+
+_MOST_APART = 8  # outcomes up to which each is followed alone, and currents paired in all ways
+_NUMBERS = 2**21  # in the draws made at once
+
+
+class Series(NamedTuple):
+    """A number in each bin, made from the record's `columns`.
+
+    Its `kind` is "current", "counts", "outcomes", "merged" (the sum of all counters), "pair" (the
+    product of two currents' innovations), or "outcome" (whether the one in `columns` occurred).
+    """
+
+    kind: str
+    columns: tuple[int, ...] = ()
+
+
+class Ranks(NamedTuple):
+    """`(members, bins, series)` arrays. `below`, `equal` and `zeros` count rivals."""
+
+    value: Any
+    mean: Any
+    variance: Any
+    below: Any
+    equal: Any
+    zeros: Any
+
+
+def series_of(model: AbstractModel) -> tuple[Series, ...]:
+    """The channels in the record's order, then what is derived from them."""
+    if count := model.alternatives:
+        apart = range(count if count <= _MOST_APART else 0)
+        return Series("outcomes", (0,)), *(Series("outcome", (k,)) for k in apart)
+    currents, counters = map(range, model.channels)
+    few = len(currents) <= _MOST_APART
+    pairs = itertools.combinations(currents, 2) if few else itertools.pairwise(currents)
+    return (
+        *(Series("current", (k,)) for k in currents),
+        *(Series("counts", (k,)) for k in counters),
+        *(Series("pair", pair) for pair in pairs),
+        *([Series("merged")] if len(counters) > 1 else []),
+    )
+
+
+def rank_bins(
+    run: Run, series: tuple[Series, ...], key: Array, progress: bool
+) -> tuple[Ranks, np.ndarray]:
+    """The ranks, and the `(members, bins)` log-likelihood of each bin given those before it."""
+    (stepper,), bins = run.steppers, int(run.clock.bins)
+    room = max(1, _NUMBERS // (DRAWS * stepper.footprint))
+    lanes = min(run.count, max(1, room // 32), 64)
+    block = max(2, min(room // lanes, 256 // lanes, bins + 1) // 2 * 2)
+
+    def chunk(first: int) -> Any:
+        members = np.minimum(first + np.arange(lanes, dtype=np.int32), run.count - 1)
+        schedule = Schedule(bins, block, block)
+        return jax.device_get(call(_rank, stepper, run.source, members, schedule, series, key))
+
+    with progress_bar(run.count, progress and lanes < run.count) as bar:
+        chunks = list(each_chunk(chunk, run.count, lanes, bar))
+    ranks, logs, status = jax.tree.map(lambda *x: np.concatenate(x)[: run.count], *chunks)
+    possible = ~np.isneginf(logs).any(1)  # what follows a forbidden bin means nothing
+    enforce(None, worst(run.status, np.where(possible, status, 0)))
+    return ranks, logs
+
+
+def _rank(
+    stepper: AbstractStepper,
+    source: Any,
+    members: Array,
+    schedule: Schedule,
+    series: tuple[Series, ...],
+    key: Array,
+    tuned: bool,
+) -> tuple[Ranks, Array, Array]:
+    steppers, proposal, length = (stepper,), source.proposal(members), schedule.block
+    numbers = Count.of(0).plus(members)
+    keys = jax.vmap(lambda draw: trajectory_keys(key, draw, numbers))(jnp.arange(DRAWS))
+
+    def run_bin(track: Track, inputs: Any) -> tuple[Track, Any]:
+        shared, given, valid = inputs
+        ((state, log),), outcome = advance(
+            steppers, proposal, open_block((track,)), [shared], given, valid
+        )
+        state, rest = stepper.settle(state)
+        return Track(state, track.log_likelihood.plus(log + rest)), (
+            track.state,
+            outcome,
+            log + rest,
+        )
+
+    def run_block(track: Track, inputs: Any) -> tuple[Track, Any]:
+        first, supplied = inputs
+        bins = first + jnp.arange(length, dtype=jnp.int32)
+        shared = stepper.prepare(jnp.minimum(bins, schedule.bins - 1))
+        given = proposal.block(steppers, schedule, first, supplied)
+        each_bin = shared, given, bins < schedule.bins
+        track, (states, outcomes, logs) = jax.lax.scan(run_bin, track, each_bin)
+
+        def draw(words: Any) -> Outcome:
+            noise = block_noise(words, first, length, True, stepper.noise_shape, stepper.dtype)
+            return jax.vmap(stepper.draw)(shared, states, noise)
+
+        return track, (_compare(outcomes, jax.vmap(draw)(keys), series, stepper.dtype), logs)
+
+    firsts = jnp.arange(schedule.segments, dtype=jnp.int32) * length
+    supplied = jax.tree.map(lambda leaf: leaf[:, 0], proposal.supplies(schedule))
+    (track,) = start_tracks(steppers, len(members))
+    track, found = jax.lax.scan(run_block, track, (firsts, supplied))
+
+    def members_first(leaf: Array) -> Array:
+        return leaf.reshape(-1, *leaf.shape[2:])[: schedule.bins].swapaxes(0, 1)
+
+    ranks, logs = jax.tree.map(members_first, found)
+    return ranks, logs, review(steppers, (track,), drawn=False)
+
+
+def _compare(real: Outcome, rivals: Outcome, series: tuple[Series, ...], dtype: Any) -> Ranks:
+    def together(own: rows.Rows, others: rows.Rows) -> list[Array]:
+        """For each channel, `(1 + DRAWS, bins, lanes)` values."""
+        others = others if isinstance(others, tuple) else tuple(jnp.moveaxis(others, 2, 0))
+        return [
+            jnp.concatenate([x[None].astype(dtype), y.astype(dtype)])
+            for x, y in zip(own, others, strict=True)
+        ]
+
+    currents, counts = (
+        together(real.currents, rivals.currents),
+        together(real.counts, rivals.counts),
+    )
+
+    def ranks(kind: str, columns: tuple[int, ...]) -> Ranks:
+        if kind == "pair":
+            first, second = (currents[k] - currents[k].mean(0, keepdims=True) for k in columns)
+            values = first * second
+        elif kind == "outcome":
+            values = (counts[0] == columns[0]).astype(dtype)
+        elif kind == "merged":
+            values = sum(counts[1:], counts[0])
+        else:
+            values = (currents if kind == "current" else counts)[columns[0]]
+        own, others = values[:1], values[1:]
+        tallies = (x.sum(0, dtype=jnp.int32) for x in (others < own, others == own, others == 0))
+        moments = others.mean(0), others.var(0, ddof=1)
+        return Ranks(own[0], *moments, *(x.astype(jnp.int8) for x in tallies))
+
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves, -1), *itertools.starmap(ranks, series))
