@@ -49,6 +49,7 @@ def plan_run(
     solver: Any,
     throw: bool,
     clock: Clock | None = None,
+    draws: bool = False,
 ) -> Run:
     check_record(models, record)
     clock = clock or Clock(record.dt, record.bins, record.start)
@@ -62,6 +63,7 @@ def plan_run(
         throw=throw,
         dtype=np.float32 if record.increments is None else real_dtype(record.increments),
         max_counts=_table_size(totals, record.channels[1]),
+        draws=draws,
     )
     excess = Status.TOO_MANY_COUNTS if record.outcomes is None else Status.BAD_OUTCOME
     status = worst(status, planned, flag(excess, totals > steppers[0].max_counts))

@@ -1,7 +1,6 @@
 """A binned measurement record."""
 
 import math
-import operator
 import weakref
 from collections.abc import Callable
 from typing import Any
@@ -11,7 +10,6 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
-from jax.typing import ArrayLike
 
 from qhtjax.status import Status, enforce, flag, python_integer, python_number, worst
 from qhtjax.tracing import (
@@ -19,7 +17,6 @@ from qhtjax.tracing import (
     as_inexact,
     as_numbers,
     compiled,
-    full_precision,
     is_concrete,
     now,
 )
@@ -145,29 +142,11 @@ class Record(eqx.Module):
         first, stop, _ = slice(first, stop).indices(self.bins)
         return self._with(lambda part: part[..., first:stop, :], shift=first * self.dt)
 
-    def rebin(self, factor: int) -> "Record":
+    def rebin(self, factor: int, *, drop_remainder: bool = False) -> "Record":
         """Merge every `factor` neighbouring bins into one."""
-        factor = python_integer(factor, "factor")
         if self.outcomes is not None:
             raise ValueError("The `outcomes` of different steps cannot be merged.")
-        if self.bins % factor:
-            raise ValueError(
-                f"{factor} does not divide the record's {self.bins} bins. Trim it with `window`."
-            )
-        shape = (*self.batch_shape, self.bins // factor, factor)
-        return self._with(lambda part: part.reshape(*shape, part.shape[-1]).sum(-2), factor)
-
-    def whiten(self, R: ArrayLike) -> "Record":
-        """Convert increments `dy` whose noise has covariance `R·dt` to unit noise.
-
-        `R` is a number, a variance for each current, or a matrix, as in
-        `QuantumModel.from_variances`.
-        """
-        if self.increments is None:
-            raise ValueError("Only `increments` can be whitened, and this record has none.")
-        matrix = whitening(R, self.channels[0], "`R`").astype(self.increments.dtype)
-        increments = full_precision(operator.matmul)(self.increments, matrix.T)
-        return Record(dt=self.dt, increments=increments, counts=self.counts, start=self.start)
+        return self._with(lambda part: grouped(part, factor, drop_remainder).sum(-2), factor)
 
     def _with(self, change: Callable, factor: int = 1, shift: float = 0.0) -> "Record":
         parts = {name: getattr(self, name) for name in ("increments", "counts", "outcomes")}
@@ -179,6 +158,16 @@ def bin_width(dt: Any, *, stepwise: bool) -> float:
     if dt is None and not stepwise:
         raise ValueError("Give `dt`, the width of a bin.")
     return 1.0 if dt is None else python_number(dt, "dt")
+
+
+def grouped(values: Any, factor: int, drop_remainder: bool) -> Any:
+    """`(..., bins, channels)` as `(..., groups, factor, channels)`."""
+    factor, (*batch, bins, channels) = python_integer(factor, "factor"), values.shape
+    if factor > bins:
+        raise ValueError(f"There are only {bins} bins, so {factor} cannot be merged.")
+    if bins % factor and not drop_remainder:
+        raise ValueError(f"{factor} does not divide the {bins} bins. Pass `drop_remainder=True`.")
+    return values[..., : bins - bins % factor, :].reshape(*batch, bins // factor, factor, channels)
 
 
 def _status(xp: Any, increments: Any, counts: Any, limit: Any) -> Any:
@@ -202,11 +191,16 @@ def whitening(covariance: Any, channels: int, name: str) -> Any:
         )
     if covariance.ndim < 2:
         covariance = xp.diag(xp.broadcast_to(covariance, (channels,)))
+    # Each channel in its own unit, so that neither the factors nor their derivatives overflow.
+    if xp is np and not (covariance.diagonal() > 0).all():
+        raise ValueError(f"{name} must be positive.")
+    scales = xp.sqrt((np.asarray if xp is np else jax.lax.stop_gradient)(covariance).diagonal())
+    correlation = covariance / scales[:, None] / scales[None]
     if xp is np and not (
-        np.allclose(covariance, covariance.T, atol=0) and np.linalg.eigvalsh(covariance)[0] > 0
+        np.allclose(correlation, correlation.T) and np.linalg.eigvalsh(correlation)[0] > 1e-12
     ):
         raise ValueError(f"{name} must be positive; as a matrix, symmetric and positive definite.")
-    return xp.linalg.inv(xp.linalg.cholesky(covariance))
+    return xp.linalg.inv(xp.linalg.cholesky(correlation)) / scales[None]
 
 
 def _channels_last(values: Any, name: str, *, whole: bool = False) -> Any:

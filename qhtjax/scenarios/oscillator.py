@@ -2,7 +2,7 @@
 
 These are Eqs. 15 to 21 of Tsang's paper, in the frame that turns with the oscillator. Both
 hypotheses start in their steady state, and have the mean energy N + ½. Give a measured record
-in the paper's units as `record.whiten(R)`.
+in the paper's units through `qht.Calibration(noise=R)`.
 """
 
 import math

@@ -39,7 +39,7 @@ def particle(parameters):
 
 def test_three_modes_beat_two_and_peak_at_the_published_frequencies():
     volts = 0.00125 * np.load(CODES)
-    record = qht.Record(dt=DT, increments=(volts - volts.mean()) * DT).whiten(NOISE)
+    record = qht.Calibration(noise=NOISE).record(dt=DT, increments=(volts - volts.mean()) * DT)
 
     def fit(kilohertz):
         start = np.concatenate([kilohertz, np.zeros(len(kilohertz)), np.full(len(kilohertz), 2.5)])

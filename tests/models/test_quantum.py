@@ -206,7 +206,7 @@ def test_a_hamiltonian_that_is_hermitian_only_at_first_is_refused():
 def test_the_papers_notation_for_one_channel():
     c, Q, R, dy, dt = np.diag([1.5, -0.5]), 0.2, 0.5, 0.4, 0.3
     model = qht.QuantumModel.from_variances(c=c, Q=Q, R=R, initial=PLUS)
-    result = qht.filter(model, qht.Record(dt=dt, increments=[dy]).whiten(R))
+    result = qht.filter(model, qht.Calibration(noise=R).record(dt=dt, increments=[dy]))
     weights = np.exp(np.diag(c) * dy / R - np.diag(c) ** 2 * dt / (2 * R)) / 2  # Eq. 8
     assert result.log_likelihood == approx(np.log(weights.sum()))
     assert result.signals[0, 0] == approx(0.5 / R**0.5)  # Eq. 7, in unit noise
@@ -220,7 +220,7 @@ def test_the_papers_notation_for_correlated_channels():
     means, dy, dt = np.array([[1.0, -1.0], [0.5, 2.0]]), np.array([0.3, -0.2]), 0.2
     Q, R = np.array([[0.3, 0.1], [0.1, 0.2]]), np.array([[0.9, -0.2], [-0.2, 0.7]])
     model = qht.QuantumModel.from_variances(c=[np.diag(x) for x in means], Q=Q, R=R, initial=PLUS)
-    result = qht.filter(model, qht.Record(dt=dt, increments=dy[None]).whiten(R))
+    result = qht.filter(model, qht.Calibration(noise=R).record(dt=dt, increments=dy[None]))
     weights = np.array([np.exp((dy - mu * dt / 2) @ np.linalg.solve(R, mu)) / 2 for mu in means.T])
     gap = means[:, 0] - means[:, 1]
     dephasing = np.exp(-dt / 8 * gap @ (np.linalg.inv(Q) - np.linalg.inv(R)) @ gap)

@@ -15,7 +15,7 @@ def smooth_record(bins, duration=5.0):
     """dy/dt = 1.5 + sin 2t."""
     times = np.linspace(0, duration, bins + 1)
     increments = np.diff(1.5 * times - np.cos(2 * times) / 2)
-    return qht.Record(dt=duration / bins, increments=increments).whiten(NOISE)
+    return qht.Calibration(noise=NOISE).record(dt=duration / bins, increments=increments)
 
 
 @pytest.mark.slow

@@ -130,7 +130,7 @@ class QuantumModel(AbstractModel):
 
         The record is `dy = ⟨c + c†⟩/2 dt + noise` of variance `R dt`, of which `Q dt` is quantum
         limited: `L = c/(2√Q)` and `η = Q/R`. For a vector record, `c` is a list, and `Q` and `R`
-        are numbers, vectors or covariance matrices. Convert records with `record.whiten(R)`.
+        are numbers, vectors or covariance matrices. Records go through `Calibration(noise=R)`.
         """
         measured, efficiencies, lost = convert_variances(c, Q, R)
         return cls(
