@@ -21,6 +21,8 @@ from qhtjax.decision.sequential.records import (
 from qhtjax.decision.sequential.rule import SequentialDecision
 from qhtjax.design.ensembles import Ensemble, find_ensembles
 from qhtjax.design.oscillators import OscillatorFit, ensemble_residual, fit_oscillators
+from qhtjax.inference.diagnostics.diagnose import diagnose
+from qhtjax.inference.diagnostics.result import Diagnosis
 from qhtjax.inference.filtering import Filtered, filter, log_likelihood
 from qhtjax.inference.retrofiltering import Retrofiltered, retrofilter
 from qhtjax.inference.riccati import riccati, steady_covariance
@@ -47,8 +49,10 @@ from qhtjax.models.interface import AbstractModel
 from qhtjax.models.mixture.model import MixtureModel
 from qhtjax.models.modulated import Modulated
 from qhtjax.models.quantum.model import QuantumModel
+from qhtjax.records.calibration import Calibration, rebin
 from qhtjax.records.files import read_record
 from qhtjax.records.record import Record
+from qhtjax.records.tags import TimeTags
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status
@@ -57,11 +61,13 @@ __all__ = [
     "AbstractModel",
     "Adaptive",
     "Axis",
+    "Calibration",
     "Chernoff",
     "Confusion",
     "Controller",
     "Counter",
     "Decision",
+    "Diagnosis",
     "DiffusionModel",
     "DiscreteModel",
     "Ensemble",
@@ -100,10 +106,12 @@ __all__ = [
     "Status",
     "Stream",
     "StreamState",
+    "TimeTags",
     "bayes_threshold",
     "chernoff",
     "confusion_matrix",
     "decide",
+    "diagnose",
     "ensemble_residual",
     "error_probabilities",
     "exact_error_probabilities",
@@ -122,6 +130,7 @@ __all__ = [
     "purity",
     "quantum_limit",
     "read_record",
+    "rebin",
     "relative_entropy",
     "retrofilter",
     "riccati",
