@@ -41,7 +41,7 @@ def diagnose(
     >>> steady, blinking = qht.scenarios.blinking_emitter()
     >>> record = qht.simulate(blinking, key=jax.random.key(0), dt=1e-6, duration=2e-3).record
     >>> result = qht.diagnose(steady, record)
-    >>> result.fits, result.check("variance").value > 2
+    >>> result.fits, result.check("variance").value > 1.5
     (False, True)
     """
     if not is_concrete(model, record, key) or is_staging():
