@@ -36,6 +36,8 @@ class Status(enum.IntEnum):
     TOO_LATE = enum.auto()
     COARSE_CIRCLE = enum.auto()
     COARSE_GRID = enum.auto()
+    LONG_MEMORY = enum.auto()
+    COARSE_FOR_DETECTOR = enum.auto()
     TOO_COARSE = enum.auto()
     TRUNCATED_GRID = enum.auto()
     TRUNCATED_CHAIN = enum.auto()
@@ -68,6 +70,7 @@ class Status(enum.IntEnum):
     BAD_NOISE = enum.auto()
     NOT_HERMITIAN = enum.auto()
     NOT_FINITE = enum.auto()
+    BAD_DETECTOR = enum.auto()
 
     @property
     def message(self) -> str:
@@ -141,6 +144,15 @@ _MESSAGES = {
     Status.COARSE_CIRCLE: (
         "The grid on the circle is too coarse for the density of true states. Give "
         '`qht.FokkerPlanck` more `points`, or use `method="particles"`.'
+    ),
+    Status.COARSE_FOR_DETECTOR: (
+        "Too much happens within one bin for a `qht.DetectedModel`: the signal is too strong, or "
+        "jumps there and back. Use a smaller `dt`."
+    ),
+    Status.LONG_MEMORY: (
+        "The detector remembers more of the signal than its filter can follow, or the record holds "
+        "a far outlier. Raise `order` in `qht.DetectedModel`, with float64, and check its `gain` "
+        "and noise. If the system only jumps between levels, use a `qht.MarkovModel`."
     ),
     Status.COARSE_GRID: (
         "The grid is too coarse for the density on it. Give each `qht.Axis` more `points`, or "
@@ -248,6 +260,10 @@ _MESSAGES = {
     Status.NOT_HERMITIAN: (
         "The `hamiltonian` is not Hermitian. Add the conjugate of each term, and put decay in "
         "`dissipators` or `detectors`."
+    ),
+    Status.BAD_DETECTOR: (
+        "`bandwidths`, `coloured_noise` and `noise_bandwidths` must be positive, `white_noise` at "
+        "least 0, and all finite. A current whose `gain` is 0 needs some noise."
     ),
     Status.NOT_FINITE: "The model holds NaN or infinity. Check its operators and coefficients.",
 }
