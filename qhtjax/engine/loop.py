@@ -17,6 +17,7 @@ import numpy as np
 from jax import Array
 
 from qhtjax.engine.noise import Words, block_noise
+from qhtjax.engine.scans import MOST_KEPT, counted_scan, recomputed, scan
 from qhtjax.models.interface import LONGEST_BLOCK, AbstractStepper
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.tracing import with_tangent
@@ -126,6 +127,10 @@ class AbstractProposal(eqx.Module):
         self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
     ) -> Outcome: ...
 
+    def present(self, given: Any) -> Array | None:
+        """The lanes that have the bin for which `block` gave this, or `None` if all have it."""
+        return None
+
 
 class Replay(AbstractProposal):
     """The bins of a record, as `(bins, lanes)` arrays."""
@@ -176,6 +181,8 @@ def advance(
     for stepper, common, (state, total) in zip(steppers, shared, block, strict=True):
         state, log = stepper.absorb(common, state, outcome)
         after.append((state, total + log))
+    if (present := proposal.present(given)) is not None:
+        valid = present if valid is None else valid & present
     if valid is None:
         return tuple(after), outcome
     return jax.tree.map(lambda new, old: jnp.where(valid, new, old), tuple(after), block), outcome
@@ -219,32 +226,20 @@ def sweep(
         shared = [stepper.prepare(jnp.minimum(bins, stop - 1)) for stepper in steppers]
         given = proposal.block(steppers, schedule, first, supplied)
         each_bin = shared, given, bins < stop if schedule.padded else None
-        block, outcomes = _scan(run_bin, open_block(tracks), each_bin, schedule.block)
+        block, outcomes = scan(run_bin, open_block(tracks), each_bin, schedule.block)
         return close_block(steppers, tracks, block), outcomes
 
     def run_segment(segment: Array, tracks: Tracks, supplied: Any) -> tuple[Tracks, Any]:
         # Reverse mode keeps one state a block, and recomputes the bins in between.
-        step = jax.checkpoint(functools.partial(run_block, segment), prevent_cse=False)
-        tracks, outcomes = _counted_scan(step, tracks, supplied, schedule.blocks)
+        step = recomputed(functools.partial(run_block, segment))
+        tracks, outcomes = counted_scan(step, tracks, supplied, schedule.blocks)
         return tracks, (observe(tracks, schedule.bounds(segment, 0)[1]), outcomes)
 
     initial = observe(tracks, jnp.zeros((), jnp.int32))
     supplied = proposal.supplies(schedule)
-    tracks, (seen, outcomes) = _counted_scan(run_segment, tracks, supplied, schedule.segments)
+    nested = min(schedule.segments, schedule.blocks) > 1
+    many = nested and schedule.segments * schedule.blocks > MOST_KEPT
+    each_segment = recomputed(run_segment) if many else run_segment
+    tracks, (seen, outcomes) = counted_scan(each_segment, tracks, supplied, schedule.segments)
     seen = jax.tree.map(lambda first, rest: jnp.concatenate([first[None], rest]), initial, seen)
     return tracks, seen, jax.tree.map(schedule.flatten, outcomes)
-
-
-def _scan(function: Callable, carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
-    return jax.lax.scan(function, carry, inputs, length, unroll=length == 1)
-
-
-def _counted_scan(function: Callable, carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
-    """A scan of `function(index, carry, input)` that stores no array of indices."""
-
-    def step(counted: tuple[Array, Any], given: Any) -> tuple[tuple[Array, Any], Any]:
-        carry, output = function(*counted, given)
-        return (counted[0] + 1, carry), output
-
-    (_, carry), outputs = _scan(step, (jnp.zeros((), jnp.int32), carry), inputs, length)
-    return carry, outputs
