@@ -22,6 +22,7 @@ class Status(enum.IntEnum):
     OK = 0
     IMPOSSIBLE_RECORD = enum.auto()
     STRONG_DERIVATIVE = enum.auto()
+    EDGE_DERIVATIVE = enum.auto()
     NOT_CONVERGED = enum.auto()
     TOO_FEW_PARTICLES = enum.auto()
     DEGENERATE_WEIGHTS = enum.auto()
@@ -30,6 +31,8 @@ class Status(enum.IntEnum):
     NO_FINITE_ENSEMBLE = enum.auto()
     TOO_MANY_STEPS = enum.auto()
     TOO_LONG = enum.auto()
+    TOO_MANY_CLICKS = enum.auto()
+    TOO_MANY_CYCLES = enum.auto()
     NO_STEADY_STATE = enum.auto()
     BREAKDOWN = enum.auto()
     DIVERGED = enum.auto()
@@ -84,6 +87,11 @@ _MESSAGES = {
         "This record is forbidden by every hypothesis given, so nothing follows from it. Check the "
         "record, or give the counters a `dark_rate`."
     ),
+    Status.EDGE_DERIVATIVE: (
+        "Sampled records cannot give the derivative by a current's `efficiency` at 0, nor tilted "
+        "ones by a counter's `efficiency`, `dark_rate` or `click_rates` at 0. Hold that setting "
+        "fixed, or start above 0."
+    ),
     Status.STRONG_DERIVATIVE: (
         "A derivative through this simulation would be wrong: one bin measures so strongly that "
         "its outcome is a discrete choice. Use a smaller `dt`, or simulate first and then "
@@ -115,6 +123,14 @@ _MESSAGES = {
         '`method="ensemble"` needs constant unobserved counters that reset the state (for long '
         "waits between clicks, raise `particles`), or a finite-state controller that keeps it on "
         'an ensemble, with `initial` on that ensemble. Otherwise use `method="particles"`.'
+    ),
+    Status.TOO_MANY_CYCLES: (
+        "The time between clicks holds too many of the model's oscillations or decays for this "
+        "precision. Check that both use one unit of time. Use a rotating frame, or enable float64."
+    ),
+    Status.TOO_MANY_CLICKS: (
+        "A trajectory has more clicks than `max_clicks`, counting those lost in dead time. Raise "
+        "`max_clicks`, or shorten `duration`."
     ),
     Status.TOO_LONG: (
         "`duration` holds too many of the model's fastest oscillations or decays for the quantum "
