@@ -1,0 +1,1 @@
+"""Training with models: labelled data, and saving what was learned."""
