@@ -5,6 +5,7 @@ import importlib.metadata
 import re
 import sys
 from collections.abc import Sequence
+from typing import NoReturn
 
 from qhtjax.cli import bounds, confusion, decide, errors, measuring_time, scenario, sequential
 
@@ -34,16 +35,23 @@ def main(arguments: Sequence[str] | None = None) -> int:
         if chosen is None:
             parser.error("give SCENARIO straight after the command, before any option")
         print(_COMMANDS[options.command].run(chosen, options))
-    except (ValueError, OSError) as error:
-        print(f"qhtjax: error: {error}", file=sys.stderr)
+    except (ValueError, OSError, MemoryError) as error:
+        message = " ".join(str(error).split()) or "Out of memory."
+        print(f"qhtjax: error: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
     return 0
 
 
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        """One line, like any other bad input, and not a screen of usage."""
+        raise ValueError(f"{message}. See `{self.prog} --help`.")
+
+
 def _parser(chosen: scenario.Scenario | None = None) -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
+    parser = _Parser(
         prog="qhtjax", description="Test hypotheses about a continuously measured quantum system."
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("qhtjax"))

@@ -7,13 +7,11 @@ from typing import Any
 
 import jax
 
+from qhtjax.cli.reading import RECORD as RECORD
+from qhtjax.cli.reading import add_reading as add_reading
+from qhtjax.cli.reading import read as read
 from qhtjax.cli.scenario import Scenario
-from qhtjax.models.interface import AbstractModel
 from qhtjax.records.atomic import atomic_file, check_target
-from qhtjax.records.files import read_record
-from qhtjax.records.record import Record
-
-RECORD = "a CSV or .npy file with a row for each bin and a column for each channel"
 
 _PICTURES = ".png", ".pdf", ".svg"
 
@@ -28,16 +26,23 @@ def add_sampling(
 ) -> None:
     """By default, `stretch` times the scenario's duration and at `most` so many trajectories."""
     scenario, add = scenario or Scenario(list), parser.add_argument
-    longest = scenario.duration and scenario.duration * stretch
+    add_drawing(parser, scenario, duration=duration, stretch=stretch)
+    count = min(scenario.trajectories, most or scenario.trajectories)
+    add("--trajectories", type=float, default=count, help=f"for each hypothesis (default: {count})")
+    add("--confidence", type=float, default=0.95, help="of the intervals (default: 0.95)")
+
+
+def add_drawing(
+    parser: argparse.ArgumentParser, scenario: Scenario, *, duration: str, stretch: int = 1
+) -> None:
+    """What it takes to draw one record."""
+    add, longest = parser.add_argument, scenario.duration and scenario.duration * stretch
     for name, meaning, default in (
         ("dt", "the bin width", scenario.dt),
         ("duration", duration, longest),
     ):
         shown = "" if default is None else f" (default: {default:g})"
         add(f"--{name}", type=float, default=default, help=meaning + shown)
-    count = min(scenario.trajectories, most or scenario.trajectories)
-    add("--trajectories", type=float, default=count, help=f"for each hypothesis (default: {count})")
-    add("--confidence", type=float, default=0.95, help="of the intervals (default: 0.95)")
     add("--seed", type=int, default=0, help="of the noise, from 0 to 2³² - 1 (default: 0)")
     add("--float64", action="store_true", help="use double precision")
 
@@ -48,12 +53,16 @@ def required(options: argparse.Namespace, name: str) -> Any:
     return value
 
 
-def sampling(options: argparse.Namespace) -> dict[str, Any]:
-    """The arguments of a Monte Carlo run."""
+def key(options: argparse.Namespace) -> jax.Array:
     if not 0 <= options.seed < 2**32:
         raise ValueError(f"--seed must be from 0 to {2**32 - 1}.")
+    return jax.random.key(options.seed)
+
+
+def sampling(options: argparse.Namespace) -> dict[str, Any]:
+    """The arguments of a Monte Carlo run."""
     times = {name: required(options, name) for name in ("dt", "duration")}
-    return times | {"key": jax.random.key(options.seed), "trajectories": options.trajectories}
+    return times | {"key": key(options), "trajectories": options.trajectories}
 
 
 def settings(options: argparse.Namespace) -> dict[str, Any]:
@@ -81,22 +90,6 @@ def add_sampler(parser: argparse.ArgumentParser) -> None:
 def add_priors(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--priors", type=float, nargs="+", metavar="P", help="of the hypotheses (default: equal)"
-    )
-
-
-def add_reading(parser: argparse.ArgumentParser) -> None:
-    add = parser.add_argument
-    add("--values", choices=["increments", "samples"], help="whether currents are dY or dY/dt")
-    add("--columns", type=int, nargs="+", metavar="N", help="the columns to use, counted from 0")
-
-
-def read(options: argparse.Namespace, model: AbstractModel) -> Record:
-    return read_record(
-        options.record,
-        dt=options.dt if model.alternatives else required(options, "dt"),
-        kinds=model.channel_kinds,
-        values=options.values,
-        columns=options.columns,
     )
 
 

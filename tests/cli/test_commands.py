@@ -21,6 +21,7 @@ def run(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.syspath_prepend(tmp_path)
     (tmp_path / "sources.py").write_text(SOURCES)
+    np.savetxt("clicks.csv", [0, 1])
 
     def run(*arguments):
         status = main([str(argument) for argument in arguments])
@@ -40,7 +41,16 @@ def test_decide_on_a_numpy_record_with_parameters(run):
     h0, h1 = qht.scenarios.rabi_frequency(omega1=3, efficiency=0.5)
     record = qht.simulate(h1, key=KEY, dt=0.05, duration=10).record
     np.save("record.npy", record.increments)
-    options = ["--dt=0.05", "--omega1=3", "--efficiency=0.5", "--priors", 0.9, 0.1, "--json"]
+    options = [
+        "--dt=0.05",
+        "--values=increments",
+        "--omega1=3",
+        "--efficiency=0.5",
+        "--priors",
+        0.9,
+        0.1,
+        "--json",
+    ]
     result = json.loads(run("decide", "rabi-frequency", "record.npy", *options)[1])
     ratio = float(qht.log_likelihood_ratio(h0, h1, record))
     assert result["log_likelihood_ratio"] == approx(ratio)
@@ -49,13 +59,11 @@ def test_decide_on_a_numpy_record_with_parameters(run):
 
 
 def test_infinite_evidence_is_valid_json(run):
-    np.savetxt("clicks.csv", [0, 1])
     out = run("decide", "sources.py", "clicks.csv", "--dt", 0.5, "--json")[1]
     assert json.loads(out, parse_constant=pytest.fail)["log_likelihood_ratio"] == np.inf
 
 
 def test_composite_and_many_hypotheses_on_a_record(run):
-    np.savetxt("clicks.csv", [0, 1])
     line = "decide", "sources.py", "clicks.csv", "--dt", 0.5, "--json"
     posterior = np.array([np.e, 2]) / (np.e + 2)  # of the rates 1 and 2
     composite = json.loads(run(*line, "--unknown", "rate", 1, 2)[1])["composite"]
@@ -95,11 +103,11 @@ def test_errors_from_a_python_file(run, tmp_path):
         ("errors rabi-frequency --weights 1", "--unknown"),
         ("sequential rabi-frequency", "--false-alarm"),
         ("sequential rabi-frequency --log-thresholds -1e1 -1", "second positive"),
-        ("sequential rabi-frequency --false-alarm 0.1 --record sources.py", "Give --dt"),
+        ("sequential rabi-frequency --false-alarm 0.1 --record clicks.csv", "Give --dt"),
         ("time rabi-frequency --error 0.5", "a guess"),
         ("confusion rabi-frequency --vary omega1 2 3 --priors 0.5 0.5", "3 numbers"),
         ("decide rabi-frequency missing.csv --dt 1", "missing.csv"),
-        ("decide rabi-frequency sources.py --dt 1", "no row"),
+        ("decide rabi-frequency sources.py --dt 1", "sources.py: Line"),
     ],
 )
 def test_bad_input_gets_one_clear_line(run, line, message):

@@ -1,0 +1,131 @@
+"""Delimited text, a block of lines at a time."""
+
+import cmath
+import contextlib
+import itertools
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from qhtjax.records.files.arrays import Variable, array_table, is_wide
+from qhtjax.records.files.dialect import MISSING, SKIPPED, Dialect, number, split, survey
+from qhtjax.records.files.options import Options
+from qhtjax.records.files.table import Block, Table, check_size, joined
+
+LONGEST_LINE = 2**27  # characters
+_BLOCK = 2**20  # characters
+_SURVEYED = 2000  # lines
+
+
+def text_table(path: Path, options: Options) -> Table:
+    options.refuse("a text file", "variable")
+    numbered = (x for first, lines in _lines(path, options) for x in enumerate(lines, first))
+    head, size = [], 0
+    for line in itertools.islice((x for x in numbered if x[1].strip()), _SURVEYED):
+        head.append(line)
+        if (size := size + len(line[1]) + 1) > _BLOCK:
+            break
+    dialect = survey(head, options)
+    bins = math.ceil(dialect.rows * max(1, path.stat().st_size / size))
+
+    def blocks(columns: list[int], _: int) -> Iterator[Block]:
+        for first, lines in _lines(path, options):
+            skipped = max(dialect.first_line - first, 0)
+            array = _quickly(lines[skipped:], columns, dialect, options.gaps)
+            if array is None:
+                array = _carefully(first + skipped, lines[skipped:], columns, dialect, options.gaps)
+            if len(array):
+                pairs = zip(columns, array.T, strict=True)
+                yield [x.astype(complex) if k in dialect.paired else x.real for k, x in pairs]
+
+    plain = not options.axes and not is_wide(dialect.rows, dialect.width, options)
+    if plain or options.axes == ["bins", "channels"]:
+        return Table(dialect.labels, blocks, bins, (), dialect.notes, dialect.doubt)
+    check_size(bins * dialect.width, "Text streams only with a bin in each row.")
+    columns = [k for k in range(dialect.width) if k not in dialect.notes]
+    array = np.stack(joined(list(blocks(columns, bins))), -1)
+    table = array_table(Variable.of(array), options)
+    names = [split(x, dialect.delimiter)[0] for n, x in head if n >= dialect.first_line]
+    if 0 in dialect.notes and len(names) == len(table.labels) == len(array):
+        return table._replace(labels=[(name,) for name in names])
+    return table
+
+
+def _lines(path: Path, options: Options) -> Iterator[tuple[int, list[str]]]:
+    """Blocks of whole lines, each with the number of its first."""
+    first, encoding = 1, options.encoding or "utf-8-sig"
+    try:
+        with path.open(encoding=encoding) as file:
+            while text := file.read(_BLOCK):
+                if "\0" in text:
+                    raise UnicodeError
+                text += file.readline(LONGEST_LINE)
+                if len(text) >= _BLOCK + LONGEST_LINE:
+                    raise ValueError(f"A line is over the limit of {LONGEST_LINE:,} characters.")
+                lines = text.replace("−", "-").removesuffix("\n").split("\n")
+                skipped = max((options.skip_rows or 0) + 1 - first, 0)
+                yield first + skipped, lines[skipped:]
+                first += len(lines)
+    except LookupError:
+        raise ValueError(f"`encoding` {encoding!r} is not a known encoding of text.") from None
+    except UnicodeError:
+        raise ValueError(
+            f"This is not {options.encoding or 'UTF-8'} text. Give its `encoding`, such as cp1252 "
+            "or utf-16, or save it as UTF-8 CSV. Binary files must be named .npy, .npz, .h5, .mat "
+            "or .ptu."
+        ) from None
+
+
+def _quickly(
+    lines: list[str], columns: list[int], dialect: Dialect, gaps: bool
+) -> np.ndarray | None:
+    """NumPy's parser, for a block that holds nothing but a rectangle of real numbers."""
+    if dialect.decimal == ",":
+        text = "\n".join(lines)
+        if dialect.delimiter == "," or "." in text:
+            return None
+        lines = text.replace(",", ".").split("\n")
+    if dialect.paired or not any(map(str.strip, lines)):
+        return None
+    delimiter = None if dialect.delimiter == " " else dialect.delimiter
+    with contextlib.suppress(ValueError):
+        array = np.loadtxt(lines, delimiter=delimiter, comments=None, quotechar='"', ndmin=2)
+        if array.shape[1] == dialect.width and (gaps or np.isfinite(array[:, columns]).all()):
+            return array[:, columns]
+    return None
+
+
+def _carefully(
+    first: int, lines: list[str], columns: list[int], dialect: Dialect, gaps: bool
+) -> np.ndarray:
+    """Cell by cell, so that a fault is named with its line."""
+    rows, width = [], dialect.width
+    for line, text in enumerate(lines, first):
+        if SKIPPED.match(text):
+            continue
+        cells = split(text, dialect.delimiter)
+        if len(cells) < width or any(cells[width:]):
+            raise ValueError(
+                f"Line {line}, {text[:60]!r}, has {len(cells)} cell(s), but line "
+                f"{dialect.first_line} has {width}. Repair it, or check `decimal` and `skip_rows`."
+            )
+        rows.append([_value(cells[k], k, line, dialect, gaps) for k in columns])
+    return np.array(rows)
+
+
+def _value(cell: str, column: int, line: int, dialect: Dialect, gaps: bool) -> float | complex:
+    value = number(cell, dialect.decimal)
+    if isinstance(value, complex) and column not in dialect.paired:
+        value = None
+    if value is not None and cmath.isfinite(value):
+        return value
+    missing = MISSING.fullmatch(cell) or (value is not None and cmath.isnan(value))
+    if missing and gaps:
+        return math.nan
+    fix = "read it as a gap with `gaps`" if missing else "check `columns` and `skip_rows`"
+    raise ValueError(
+        f"Line {line}, column {column}: {cell[:40]!r} is not a plain finite number with the "
+        f'`decimal` mark "{dialect.decimal}". Repair it, or {fix}.'
+    )
