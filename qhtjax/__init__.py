@@ -34,6 +34,8 @@ from qhtjax.inference.streaming import Stream, StreamState, stream
 from qhtjax.inference.unobserved.circle import FokkerPlanck
 from qhtjax.inference.unobserved.result import SmoothedQuantum, purity
 from qhtjax.inference.unobserved.wavefunctions import FilteredWavefunctions, filter_wavefunctions
+from qhtjax.learning.labelled import LabelledBatch, LabelledRecords, labelled_records
+from qhtjax.learning.saving import load, save
 from qhtjax.models.adaptive.controllers import Controller, FiniteStateController
 from qhtjax.models.adaptive.detector import Adaptive
 from qhtjax.models.classical.axis import Axis
@@ -56,6 +58,7 @@ from qhtjax.records.tags import TimeTags
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status
+from qhtjax.tensors import from_torch, to_torch, torch_function
 
 __all__ = [
     "AbstractModel",
@@ -85,6 +88,8 @@ __all__ = [
     "Heterodyne",
     "Homodyne",
     "HybridModel",
+    "LabelledBatch",
+    "LabelledRecords",
     "MarkovModel",
     "MixtureModel",
     "Modulated",
@@ -119,6 +124,9 @@ __all__ = [
     "filter_wavefunctions",
     "find_ensembles",
     "fit_oscillators",
+    "from_torch",
+    "labelled_records",
+    "load",
     "log_likelihood",
     "log_likelihood_ratio",
     "log_moment",
@@ -134,6 +142,7 @@ __all__ = [
     "relative_entropy",
     "retrofilter",
     "riccati",
+    "save",
     "scenarios",
     "sequential_errors",
     "sequential_stream",
@@ -142,5 +151,7 @@ __all__ = [
     "smooth",
     "steady_covariance",
     "stream",
+    "to_torch",
+    "torch_function",
     "weak_values",
 ]

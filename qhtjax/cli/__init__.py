@@ -7,7 +7,16 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
-from qhtjax.cli import bounds, confusion, decide, errors, measuring_time, scenario, sequential
+from qhtjax.cli import (
+    bounds,
+    confusion,
+    decide,
+    errors,
+    measuring_time,
+    scenario,
+    sequential,
+    simulate,
+)
 
 _COMMANDS = {
     "errors": errors,
@@ -16,6 +25,7 @@ _COMMANDS = {
     "sequential": sequential,
     "confusion": confusion,
     "decide": decide,
+    "simulate": simulate,
 }
 
 
