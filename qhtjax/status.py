@@ -50,6 +50,7 @@ class Status(enum.IntEnum):
     BAD_OUTCOME = enum.auto()
     BAD_RECORD = enum.auto()
     OUT_OF_COEFFICIENTS = enum.auto()
+    AFTER_END = enum.auto()
     BAD_TIME = enum.auto()
     BAD_PROBABILITY = enum.auto()
     BAD_THRESHOLDS = enum.auto()
@@ -205,6 +206,10 @@ _MESSAGES = {
     Status.BAD_RECORD: (
         "The record holds NaN, infinity, a count that is not a whole number from 0 up, or an "
         "increment above 1e6·√dt. Remove or repair those bins, and scale currents to unit noise."
+    ),
+    Status.AFTER_END: (
+        "A member of the stream ended in an earlier piece, so its later `lengths` must be 0. If it "
+        "only paused, mark those bins as `gaps`."
     ),
     Status.OUT_OF_COEFFICIENTS: (
         "The stream has run past the end of a coefficient array. Give one value for every bin, "
