@@ -10,6 +10,8 @@ from qhtjax.decision.inversion import ExactErrors, exact_error_probabilities
 from qhtjax.decision.likelihood_ratio import log_likelihood_ratio, posterior
 from qhtjax.decision.limit.bound import QuantumLimit, quantum_limit
 from qhtjax.decision.measuring_time import measuring_time
+from qhtjax.decision.readout.comparison import ReadoutErrors
+from qhtjax.decision.readout.readout import Readout, learn_readout
 from qhtjax.decision.rules import Decision, bayes_threshold, decide, neyman_pearson_threshold
 from qhtjax.decision.sequential.errors import SequentialErrors, sequential_errors
 from qhtjax.decision.sequential.records import (
@@ -97,6 +99,8 @@ __all__ = [
     "PastProbabilities",
     "QuantumLimit",
     "QuantumModel",
+    "Readout",
+    "ReadoutErrors",
     "Record",
     "RelativeEntropy",
     "Retrofiltered",
@@ -126,6 +130,7 @@ __all__ = [
     "fit_oscillators",
     "from_torch",
     "labelled_records",
+    "learn_readout",
     "load",
     "log_likelihood",
     "log_likelihood_ratio",
