@@ -101,7 +101,7 @@ def run_batch(
     progress: bool = True,
 ) -> Results:
     """Run `count` members. `resume` holds the suspended states of one model, members first."""
-    kept = _numbers_kept(steppers, schedule, wanted)
+    kept = numbers_kept(steppers, schedule, wanted)
     check_size(kept * count)
     layout = lay_out(steppers, count, schedule.bins, kept)
     if not on_host(steppers, source, wanted, resume):
@@ -111,7 +111,7 @@ def run_batch(
 
     def run(first: int) -> Results:
         bounds = np.array([first, count - 1], np.int32)
-        return call(_run_chunk, steppers, schedule, source, wanted, resume, layout, bounds)
+        return call(run_chunk, steppers, schedule, source, wanted, resume, layout, bounds)
 
     with progress_bar(count, progress and layout.chunk < count) as bar:
         chunks = list(each_chunk(run, count, layout.chunk, bar))
@@ -127,7 +127,7 @@ def check_size(numbers: int) -> None:
         )
 
 
-def _numbers_kept(steppers: Steppers, schedule: Schedule, wanted: Wanted) -> int:
+def numbers_kept(steppers: Steppers, schedule: Schedule, wanted: Wanted) -> int:
     edge = steppers[0].state_size * wanted.states + getattr(wanted.readout, "size", 0)
     edge += 4 * (wanted.log_likelihoods or bool(wanted.readout))
     return steppers[0].state_size + edge * (schedule.segments + 1) + schedule.bins * wanted.record
@@ -148,7 +148,7 @@ def _observe(stepper: AbstractStepper, wanted: Wanted, tracks: Tracks, edge: Arr
     )
 
 
-def _run_chunk(
+def run_chunk(
     steppers: Steppers,
     schedule: Schedule,
     source: Recorded | Simulated,

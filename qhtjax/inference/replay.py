@@ -12,6 +12,8 @@ import numpy as np
 from qhtjax.engine.batch import Recorded, Results, Wanted, run_batch
 from qhtjax.engine.loop import Schedule, Steppers, Track
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
+from qhtjax.models.gaps.model import Interrupted
+from qhtjax.models.gaps.stepper import ENDED, GAP, SEEN
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, check_models, describe
 from qhtjax.records.record import Record
 from qhtjax.status import Status, enforce, flag, worst
@@ -50,8 +52,25 @@ def plan_run(
     throw: bool,
     clock: Clock | None = None,
     draws: bool = False,
+    partial: bool = False,
+    after_gaps: bool = False,
 ) -> Run:
+    """Plan `models` for `record`.
+
+    Args:
+        partial: Whether the caller takes records with `gaps` or `lengths`. Their source has one
+            more count in each bin, which the steppers read; see `InterruptedStepper`.
+        after_gaps: Plan for both, because an earlier piece of a stream had either.
+    """
     check_record(models, record)
+    if not (partial or record.is_whole):
+        raise ValueError(
+            "This function needs a record with no `gaps` or `lengths`. Take a member with "
+            "`record[i]`, and a stretch between gaps with `record.window`."
+        )
+    gaps, ragged = (after_gaps or part is not None for part in (record.gaps, record.lengths))
+    if gaps or ragged:
+        models = [Interrupted(model, gaps, ragged) for model in models]
     clock = clock or Clock(record.dt, record.bins, record.start)
     status, totals = record.status(), _total_counts(record)
     if throw and is_concrete(status):
@@ -74,11 +93,11 @@ def plan_run(
         part = np.zeros((count, record.bins, 0)) if part is None else part
         return jnp.asarray(part.reshape(count, *part.shape[-2:]), dtype)
 
-    source = Recorded(
-        members(record.increments, dtype),
-        members(record.integers, np.int32),
-        np.array(math.sqrt(record.dt), dtype),
-    )
+    counts = members(record.integers, np.int32)
+    if gaps or ragged:
+        counts = jnp.concatenate([counts, members(_kinds(record)[..., None], np.int32)], -1)
+    root_dt = np.array(math.sqrt(record.dt), dtype)
+    source = Recorded(members(record.increments, dtype), counts, root_dt)
     return Run(steppers, source, clock, record.batch_shape, status)
 
 
@@ -92,10 +111,13 @@ def replay(
     save_every: int | None = None,
     clock: Clock | None = None,
     resume: Track | None = None,
+    after_gaps: bool = False,
     progress: bool = True,
 ) -> tuple[Results, Any]:
     """Results with the record's batch shape, whose status is not yet enforced, and their times."""
-    run = plan_run(models, record, solver=solver, throw=throw, clock=clock)
+    run = plan_run(
+        models, record, solver=solver, throw=throw, clock=clock, partial=True, after_gaps=after_gaps
+    )
     schedule, wanted = schedule_for(run.clock, save_every), want(run.steppers[0])
     results = run.unflatten(run.forward(schedule, wanted, resume=resume, progress=progress))
     status = worst(results.status, run.status)
@@ -116,6 +138,14 @@ def check_record(models: Sequence[AbstractModel], record: Any) -> None:
             f"The model has {describe(channels, alternatives)}, but the record has {found}. "
             "A record's arrays have the shape (..., bins, channels)."
         )
+
+
+def _kinds(record: Record) -> Any:
+    """For each bin: `SEEN`, `GAP` or `ENDED`."""
+    xp, kinds = array_module(record), np.full((*record.batch_shape, record.bins), SEEN, np.int8)
+    for mask, kind in (record.gaps, GAP), (record.ended, ENDED):
+        kinds = kinds if mask is None else xp.where(mask, np.int8(kind), kinds)
+    return kinds
 
 
 def _total_counts(record: Record) -> Any:

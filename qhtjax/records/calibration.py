@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array
 
 from qhtjax.records.floor import white_floor
+from qhtjax.records.missing import unmasked
 from qhtjax.records.record import Record, grouped, whitening
 from qhtjax.status import python_number
 from qhtjax.tracing import array_module, as_inexact, full_precision, is_concrete
@@ -103,10 +104,13 @@ class Calibration(eqx.Module):
         dt = python_number(dt, "dt")
         if (samples is None) == (increments is None):
             raise ValueError("Give either `samples` or `increments`.")
-        if increments is None:
-            values = self._convert(_table(samples, "`samples`"), 1.0, dt)
-        else:
-            values = self._convert(_table(increments, "`increments`"), dt, 1.0)
+        name, weights = (
+            ("`samples`", (1.0, dt)) if increments is None else ("`increments`", (dt, 1.0))
+        )
+        raw = _table(samples if increments is None else increments, name)
+        values = self._convert(
+            raw, *weights, gaps=rest.get("gaps") is not None or "lengths" in rest
+        )
         return Record(dt=dt, increments=values, **rest)
 
     def signals(self, levels: Any) -> Array:
@@ -127,10 +131,11 @@ class Calibration(eqx.Module):
         with jax.numpy_dtype_promotion("standard"):
             jacobian = sum(logs).sum() + currents * math.log(record.dt / (2 * math.pi)) / 2
             units = xp.asarray(record.increments) / math.sqrt(record.dt)
-            return (jacobian - (units**2).sum(-1) / 2).sum(-1)
+            bins = record.bins if (observed := record.observed) is None else observed.sum(-1)
+            return bins * jacobian - (units**2).sum((-2, -1)) / 2
 
     @full_precision
-    def _convert(self, raw: Any, weight: float, scale: float) -> Any:
+    def _convert(self, raw: Any, weight: float, scale: float, gaps: bool = False) -> Any:
         """`scale·matrix·(raw - weight·offset)`, in float64 for as long as values are concrete."""
         offset, paired, raw = self.offset, np.iscomplexobj(raw), _currents(raw)
         if np.iscomplexobj(offset) or (paired and offset.size != raw.shape[-1]):
@@ -142,7 +147,12 @@ class Calibration(eqx.Module):
                 near = np.nan_to_num(np.fmax.reduce(raw.reshape(-1, raw.shape[-1]), initial=np.nan))
                 near = near.astype(offset.dtype)
                 raw, offset = raw - near, offset - near
-            return (raw - offset) @ (scale * self._matrix(raw.shape[-1])).T
+            centred, matrix = raw - offset, scale * self._matrix(raw.shape[-1]).T
+            if not gaps:
+                return centred @ matrix
+            xp = array_module(centred, matrix)  # what a gap holds must not reach a derivative
+            valid = xp.isfinite(centred).all(-1, keepdims=True)
+            return xp.where(valid, xp.where(valid, centred, 0) @ matrix, centred)
 
     def _matrix(self, currents: int) -> Any:
         """What takes raw values less their offset to currents."""
@@ -174,6 +184,7 @@ def rebin(samples: Any, factor: int, *, drop_remainder: bool = False) -> Any:
 
 def _numbers(value: Any, name: str) -> Any:
     """Floating-point numbers, which are in double precision and on the host unless traced."""
+    value = unmasked(value)
     if isinstance(value, np.ndarray) and value.dtype.kind in "iufc":
         return value.astype(np.result_type(value, np.float64))
     value = as_inexact(value, name)

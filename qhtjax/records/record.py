@@ -2,7 +2,7 @@
 
 import math
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.records.missing import gap_mask, member_lengths, unmasked
 from qhtjax.status import Status, enforce, flag, python_integer, python_number, worst
 from qhtjax.tracing import (
     array_module,
@@ -36,6 +37,9 @@ class Record(eqx.Module):
         counts: The clicks of each counter in each bin, with shape `(..., bins, counters)`.
         outcomes: For a `DiscreteModel`, the outcome of each step, counted from 0, with shape
             `(..., bins, 1)`. They come alone, and `dt` is then 1 by default.
+        gaps: `(..., bins)`, true where nothing was recorded; or "nan" for the bins in which any
+            channel holds NaN. The system evolves unobserved there. Their values are stored as 0.
+        lengths: `(...)`, the bins after which each member of the batch ends. See `stack`.
 
     >>> record = Record(dt=0.5, counts=[0, 2, 1, 0])
     >>> record.bins, record.duration, record.rebin(2).counts.ravel().tolist()
@@ -45,6 +49,8 @@ class Record(eqx.Module):
     increments: Array | None
     counts: Array | None
     outcomes: Array | None
+    gaps: Array | None
+    lengths: Array | None
     dt: float = eqx.field(static=True)
     start: float = eqx.field(static=True)
 
@@ -56,14 +62,29 @@ class Record(eqx.Module):
         counts: Any = None,
         outcomes: Any = None,
         start: float = 0.0,
+        gaps: Any = None,
+        lengths: Any = None,
     ) -> None:
         self.dt = bin_width(dt, stepwise=outcomes is not None)
         self.start = python_number(start, "start", positive=False)
         self.increments = _channels_last(increments, "`increments`")
         self.counts = _channels_last(counts, "`counts`", whole=True)
         self.outcomes = _channels_last(outcomes, "`outcomes`", whole=True)
+        self.gaps = self.lengths = None
+        self._check_shapes()
+        self.gaps = gap_mask(gaps, jax.tree.leaves(self._parts))
+        self.lengths = member_lengths(lengths, self.batch_shape, self.bins)
+        if (observed := self.observed) is not None:
+            for name, part in self._parts.items():
+                if part is not None:
+                    zeroed = array_module(part, observed).where(observed[..., None], part, 0)
+                    setattr(self, name, zeroed)
 
     def __check_init__(self) -> None:
+        if is_concrete(self):
+            enforce(None, self.status())
+
+    def _check_shapes(self) -> None:
         shapes = {part.shape[:-1] for part in jax.tree.leaves(self)}
         if not shapes:
             raise ValueError("A record needs `increments`, `counts` or both, or else `outcomes`.")
@@ -79,8 +100,6 @@ class Record(eqx.Module):
             )
         if 0 in shapes.pop():
             raise ValueError("The record is empty: it needs at least one bin.")
-        if is_concrete(self):
-            enforce(None, self.status())
 
     @classmethod
     def unchecked(
@@ -90,6 +109,51 @@ class Record(eqx.Module):
         parts = {"increments": increments, "counts": counts, "outcomes": outcomes}
         record = cls(dt=dt, start=start, **jax.tree.map(lambda _: np.zeros(1), parts))
         return jax.tree.unflatten(jax.tree.structure(record), jax.tree.leaves([*parts.values()]))
+
+    @classmethod
+    def stack(cls, records: Sequence["Record"]) -> "Record":
+        """One batch of `records` of any lengths, which share `dt`, `start` and their channels.
+
+        >>> batch = Record.stack([Record(dt=1, counts=[1, 0, 2]), Record(dt=1, counts=[3])])
+        >>> batch.bins, batch.lengths.tolist(), batch[1].counts.tolist()
+        (3, [3, 1], [[3]])
+        """
+        records = [] if isinstance(records, Record) else list(records)
+        if not records or not all(isinstance(each, Record) for each in records):
+            raise ValueError("`stack` needs a list of one or more records.")
+        first, bins, xp = records[0], max(each.bins for each in records), array_module(records)
+        for each in records:
+            alike = (each.channels, each.batch_shape) == (first.channels, first.batch_shape)
+            times = (each.dt - first.dt) * bins, each.start - first.start
+            if not alike or max(map(abs, times)) > 1e-6 * first.dt:
+                raise ValueError(
+                    "Records in a batch must have the same `dt`, `start`, channels and batch "
+                    "shape. To take any records as independent trials, use `combine=True`."
+                )
+
+        def padded(*parts: Any) -> Any:
+            flat = [(0, 0)] * len(first.batch_shape)
+            return xp.stack([xp.pad(x, [*flat, (0, bins - x.shape[-2]), (0, 0)]) for x in parts])
+
+        parts = jax.tree.map(padded, *(each._parts for each in records))
+        if any(each.gaps is not None for each in records):
+            shapes = ((*each.batch_shape, each.bins) for each in records)
+            masks = (
+                np.zeros(n, bool) if x.gaps is None else x.gaps
+                for x, n in zip(records, shapes, strict=True)
+            )
+            parts["gaps"] = padded(*(mask[..., None] for mask in masks))[..., 0]
+        lengths = [
+            np.full(x.batch_shape, x.bins, np.int32) if x.lengths is None else x.lengths
+            for x in records
+        ]
+        return cls(
+            dt=first.dt, start=first.start, lengths=array_module(lengths).stack(lengths), **parts
+        )
+
+    @property
+    def _parts(self) -> dict[str, Any]:
+        return {name: getattr(self, name) for name in ("increments", "counts", "outcomes")}
 
     @property
     def batch_shape(self) -> tuple[int, ...]:
@@ -116,6 +180,25 @@ class Record(eqx.Module):
         """The `counts` or the `outcomes`, whichever it has."""
         return self.counts if self.outcomes is None else self.outcomes
 
+    @property
+    def is_whole(self) -> bool:
+        """Whether it has neither `gaps` nor `lengths`."""
+        return self.gaps is None and self.lengths is None
+
+    @property
+    def ended(self) -> Array | None:
+        """`(..., bins)`, true after the end of a member; `None` without `lengths`."""
+        if self.lengths is None:
+            return None
+        bins = np.arange(self.bins, dtype=np.int32)[(None,) * self.lengths.ndim]
+        return array_module(self.lengths).asarray(self.lengths)[..., None] <= bins
+
+    @property
+    def observed(self) -> Array | None:
+        """`(..., bins)`, false in gaps and after the end of a member; `None` if it `is_whole`."""
+        masks = [mask for mask in (self.gaps, self.ended) if mask is not None]
+        return ~(masks[0] | masks[-1]) if masks else None
+
     def status(self) -> Any:
         """`BAD_RECORD` for each member of the batch that holds a value no detector gives."""
         parts = self.increments, self.integers, np.array(LARGEST_OUTLIER * math.sqrt(self.dt))
@@ -131,11 +214,13 @@ class Record(eqx.Module):
         return status
 
     def __getitem__(self, index: Any) -> "Record":
-        """Select from the batch."""
+        """Select from the batch. One member comes with its own length."""
         if not self.batch_shape:
             raise IndexError("This is one record, not a batch. Use `window` to select bins.")
         index = (*(index if isinstance(index, tuple) else (index,)), slice(None), slice(None))
-        return self._with(lambda part: part[index])
+        chosen = self._with(lambda part: part[index])
+        trim = chosen.lengths is not None and not chosen.batch_shape and is_concrete(chosen.lengths)
+        return chosen.window(0, int(chosen.lengths)) if trim and chosen.lengths else chosen
 
     def window(self, first: int, stop: int | None = None) -> "Record":
         """The bins `first:stop`, with their start time."""
@@ -143,14 +228,26 @@ class Record(eqx.Module):
         return self._with(lambda part: part[..., first:stop, :], shift=first * self.dt)
 
     def rebin(self, factor: int, *, drop_remainder: bool = False) -> "Record":
-        """Merge every `factor` neighbouring bins into one."""
+        """Merge every `factor` neighbouring bins into one, which is a gap if any of them is."""
         if self.outcomes is not None:
             raise ValueError("The `outcomes` of different steps cannot be merged.")
+        factor, lengths = python_integer(factor, "factor"), self.lengths
+        if (
+            lengths is not None
+            and not drop_remainder
+            and (not is_concrete(lengths) or (lengths % factor).any())
+        ):
+            raise ValueError(f"{factor} does not divide all `lengths`. Pass `drop_remainder=True`.")
         return self._with(lambda part: grouped(part, factor, drop_remainder).sum(-2), factor)
 
     def _with(self, change: Callable, factor: int = 1, shift: float = 0.0) -> "Record":
-        parts = {name: getattr(self, name) for name in ("increments", "counts", "outcomes")}
-        return Record(dt=self.dt * factor, start=self.start + shift, **jax.tree.map(change, parts))
+        parts = jax.tree.map(change, self._parts)
+        gaps, ended = (
+            None if mask is None else change(mask[..., None])[..., 0].astype(bool)
+            for mask in (self.gaps, self.ended)
+        )
+        parts |= {"gaps": gaps, "lengths": None if ended is None else (~ended).sum(-1)}
+        return Record(dt=self.dt * factor, start=self.start + shift, **parts)
 
 
 def bin_width(dt: Any, *, stepwise: bool) -> float:
@@ -206,6 +303,7 @@ def whitening(covariance: Any, channels: int, name: str) -> Any:
 def _channels_last(values: Any, name: str, *, whole: bool = False) -> Any:
     if values is None:
         return None
+    values = unmasked(values)
     values = as_numbers(values, name) if whole else as_inexact(values, name)
     if np.iscomplexobj(values):
         raise ValueError(f"{name} must be real. Give I and Q as two channels.")

@@ -17,8 +17,9 @@ from qhtjax.decision.sequential.rule import (
 )
 from qhtjax.engine.batch import Wanted
 from qhtjax.engine.loop import LogSum
+from qhtjax.inference.pieces import StreamState
 from qhtjax.inference.replay import replay
-from qhtjax.inference.streaming import Stream, StreamState, stream
+from qhtjax.inference.streaming import Stream, stream
 from qhtjax.models.interface import AbstractModel, check_testable, controllers_status
 from qhtjax.records.record import Record
 from qhtjax.status import conclude, worst
@@ -60,7 +61,7 @@ def sequential_test(
     results, _ = replay(
         [h0, h1], record, solver=solver, throw=throw, progress=progress, **_EVERY_EDGE
     )
-    clock = np.zeros((), np.int32), np.array(record.start), np.array(record.dt)
+    clock = np.zeros((), np.int32), record.lengths, np.array(record.start), np.array(record.dt)
     totals, status = results.saved.log_likelihoods, worst(results.status, valid)
     return _concluded(compiled(_decide)(totals, thresholds, status, clock, None), throw)
 
@@ -104,9 +105,9 @@ class SequentialStream(eqx.Module):
     log_thresholds: Array
     status: Any
 
-    def init(self, batch_shape: tuple[int, ...] = ()) -> SequentialState:
-        """The state before any bin. Give `batch_shape` only if a `scan` needs it up front."""
-        filters = tuple(each.init(batch_shape) for each in self.streams)
+    def init(self, batch_shape: tuple[int, ...] = (), *, gaps: bool = False) -> SequentialState:
+        """The state before any bin. See `Stream.init`."""
+        filters = tuple(each.init(batch_shape, gaps=gaps) for each in self.streams)
         zero, none = filters[0].total.rounded, filters[0].status
         thresholds, start = jnp.asarray(self.log_thresholds, zero.dtype), self.streams[0].start
         decision = SequentialDecision(none + UNDECIDED, none, zero + start, zero, thresholds, none)
@@ -116,11 +117,11 @@ class SequentialStream(eqx.Module):
         """The state after `record`, which holds the next bins."""
         pairs, first = zip(self.streams, state.filters, strict=True), self.streams[0]
         filters, results, _ = zip(
-            *(each._advance(own, record, **_EVERY_EDGE) for each, own in pairs), strict=True
+            *(each.advance(own, record, **_EVERY_EDGE) for each, own in pairs), strict=True
         )
         totals = tuple(each.saved.log_likelihoods[0] for each in results)
         status = worst(self.status, *(each.status for each in results))
-        clock = state.filters[0].bins, np.array(first.start), np.array(first.dt)
+        clock = state.filters[0].bins, filters[0].lengths, np.array(first.start), np.array(first.dt)
         decision = compiled(_decide)(totals, self.log_thresholds, status, clock, state.decision)
         return SequentialState(_concluded(decision, first.throw), filters)
 

@@ -72,11 +72,12 @@ def check_thresholds(
 
 
 def first_crossing(
-    ratios: Array, thresholds: Array, status: Array, clock: tuple[Array, Array, Array]
+    ratios: Array, thresholds: Array, status: Array, clock: tuple[Array, Any, Array, Array]
 ) -> SequentialDecision:
     """The decision on ln Λ at consecutive bin edges, along a last axis.
 
-    `clock` holds the bins before the first edge, the time of bin 0, and the bin width.
+    `clock` holds the bins before the first edge, those after which each member ends (or `None`),
+    the time of bin 0, and the bin width.
     """
     ratios, thresholds = forbid_derivative((ratios, thresholds.astype(ratios.dtype)), NO_DERIVATIVE)
     ends = ~((thresholds[0] < ratios) & (ratios < thresholds[1]))
@@ -85,6 +86,8 @@ def first_crossing(
     status = worst(status, flag(Status.IMPOSSIBLE_RECORD, jnp.isnan(ratio)))
     side = jnp.where(ratio >= thresholds[1], 1, jnp.where(ratio <= thresholds[0], 0, UNDECIDED))
     hypothesis = jnp.where(status > 0, UNDECIDED, side).astype(jnp.int32)
-    bins, (start, dt) = clock[0] + edge, jax.tree.map(lambda x: x.astype(ratio.dtype), clock[1:])
+    bins, (start, dt) = clock[0] + edge, jax.tree.map(lambda x: x.astype(ratio.dtype), clock[2:])
+    if clock[1] is not None:
+        bins = jnp.minimum(bins, clock[1])
     time = start + bins.astype(ratio.dtype) * dt
     return SequentialDecision(hypothesis, bins, time, ratio, thresholds, status)

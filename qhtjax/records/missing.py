@@ -1,0 +1,50 @@
+"""Reading what a user says about bins in which nothing was recorded."""
+
+import functools
+import operator
+from typing import Any
+
+import equinox as eqx
+import numpy as np
+
+from qhtjax.tracing import array_module, as_numbers, is_concrete
+
+
+def unmasked(values: Any) -> Any:
+    """A masked array with NaN where it is masked, since NumPy would hand on the hidden values."""
+    if not np.ma.isMaskedArray(values):
+        return values
+    return np.where(values.mask, np.nan, values.data) if values.mask.any() else values.data
+
+
+def gap_mask(gaps: Any, parts: list[Any]) -> Any:
+    """`gaps` as a mask over the bins of `parts`, or `None` if there is known to be none."""
+    if gaps is None:
+        return None
+    shape = parts[0].shape[:-1]
+    if isinstance(gaps, str) and gaps == "nan":
+        gaps = functools.reduce(operator.or_, (array_module(x).isnan(x).any(-1) for x in parts))
+    xp = array_module(gaps)
+    gaps = xp.array(gaps)
+    if gaps.dtype != bool or gaps.shape not in (shape, shape[-1:]):
+        raise ValueError(
+            f'`gaps` must be "nan", or booleans of the shape {shape} that are true where nothing '
+            "was recorded. A batch may share one row."
+        )
+    return None if xp is np and not gaps.any() else xp.broadcast_to(gaps, shape)
+
+
+def member_lengths(lengths: Any, batch_shape: tuple[int, ...], bins: int) -> Any:
+    """`lengths` as int32, or `None` if every member is known to have all `bins`."""
+    if lengths is None:
+        return None
+    message = f"`lengths` must be integers from 0 to {bins}, in the batch's shape {batch_shape}."
+    lengths = array_module(lengths).asarray(as_numbers(lengths, "`lengths`"))
+    if lengths.dtype.kind not in "iu" or lengths.shape != batch_shape:
+        raise ValueError(message)
+    wrong = ((lengths < 0) | (lengths > bins)).any()
+    if not is_concrete(lengths):
+        return eqx.error_if(lengths, wrong, message).astype(np.int32)
+    if wrong:
+        raise ValueError(message)
+    return None if (lengths == bins).all() else lengths.astype(np.int32)
