@@ -10,13 +10,16 @@ from jax import Array
 
 from qhtjax.engine.batch import Wanted
 from qhtjax.engine.loop import LogSum
+from qhtjax.inference.clicks.filtering import replay_tags
+from qhtjax.inference.filtering import check_no_times
 from qhtjax.inference.replay import replay
 from qhtjax.models.interface import AbstractModel
 from qhtjax.records.record import Record
+from qhtjax.records.tags import TimeTags
 from qhtjax.status import Status, conclude, flag, worst
 from qhtjax.tracing import array_module, as_inexact
 
-Trials = Record | Sequence[Record]
+Trials = Record | TimeTags | Sequence[Record | TimeTags]
 
 
 def log_likelihood_ratio(
@@ -26,6 +29,7 @@ def log_likelihood_ratio(
     *,
     running: bool = False,
     save_every: int | None = 1,
+    times: Any = None,
     combine: bool = False,
     solver: Any = None,
     throw: bool = True,
@@ -36,7 +40,8 @@ def log_likelihood_ratio(
     It is infinite if one hypothesis forbids the record. If both do, that is an error.
 
     Args:
-        running: Give ln Λ at every `save_every` bin edges and the last, along a last axis.
+        running: Give ln Λ at every `save_every` bin edges and the last, along a last axis. For
+            time tags, give it at the clicks or the `times` at which `filter` would save.
         combine: Take the members as independent trials, and sum their ln Λ. `record` may then
             also be a list of records of any lengths.
         throw: If `False`, a bad member gets NaN instead of raising.
@@ -49,9 +54,11 @@ def log_likelihood_ratio(
     """
     if running and combine:
         raise ValueError("Combined trials have no common time: choose `running` or `combine`.")
+    if times is not None and not running:
+        raise ValueError("`times` say when to give the running ln Λ: also pass `running=True`.")
     options: dict[str, Any] = {"solver": solver, "throw": throw, "progress": progress}
     if running:
-        options |= {"save_every": save_every, "want": lambda _: Wanted(log_likelihoods=True)}
+        options |= {"save_every": save_every, "times": times}
     (null, rival), status = _log_likelihoods([h0, h1], record, combine, options)
     return conclude(rival.minus(null), status, throw)
 
@@ -104,7 +111,7 @@ def _log_likelihoods(
 ) -> tuple[Sequence[LogSum], Any]:
     """Each model's log-likelihood, at the saved edges if they are wanted, and the `Status`."""
     records = record if combine and isinstance(record, Sequence) and record else [record]
-    runs = [replay(models, each, **options)[0] for each in records]
+    runs = [_replay(models, each, **options) for each in records]
     totals, status = runs[0].log_likelihoods, runs[0].status
     if combine:
         totals = tuple(
@@ -113,7 +120,18 @@ def _log_likelihoods(
         status = worst(*(run.status.max() for run in runs))
     forbidden = jnp.stack([total.rounded for total in totals]).max(0) == -jnp.inf
     status = worst(status, flag(Status.IMPOSSIBLE_RECORD, forbidden))
-    return runs[0].saved.log_likelihoods or totals, status
+    return runs[0].saved.log_likelihoods if "save_every" in options else totals, status
+
+
+def _replay(
+    models: Sequence[AbstractModel], record: Any, *, throw: bool, times: Any = None, **options: Any
+) -> Any:
+    if isinstance(record, TimeTags):
+        return replay_tags(models, record, times=times, **options)[0]
+    check_no_times(times)
+    if "save_every" in options:
+        options["want"] = lambda _: Wanted(log_likelihoods=True)
+    return replay(models, record, throw=throw, **options)[0]
 
 
 def _combine(parts: Sequence[LogSum]) -> LogSum:

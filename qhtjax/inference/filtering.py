@@ -7,9 +7,11 @@ import equinox as eqx
 from jax import Array
 
 from qhtjax.engine.batch import Results, Wanted
+from qhtjax.inference.clicks.filtering import replay_tags
 from qhtjax.inference.replay import replay
 from qhtjax.models.interface import AbstractModel, AbstractStepper
 from qhtjax.records.record import Record
+from qhtjax.records.tags import TimeTags
 from qhtjax.status import conclude
 
 
@@ -17,7 +19,7 @@ class Filtered(eqx.Module):
     """The result of `filter`. Leading axes `...` are the record's batch.
 
     Attributes:
-        times: `(edges,)`, the saved bin edges.
+        times: `(edges,)`, the saved bin edges. At the clicks of time tags, `(..., edges)`.
         states: `(..., edges, *state)`, as the model gives them. Zero from a forbidden bin on.
         expectations: `(..., edges, observables)`, real for concrete Hermitian observables.
         signals: `(..., edges, channels)`, the predicted currents and click rates, in the order
@@ -37,11 +39,12 @@ class Filtered(eqx.Module):
 
 def filter(
     model: AbstractModel,
-    record: Record,
+    record: Record | TimeTags,
     *,
     observables: Sequence[Any] | None = None,
     save_every: int | None = 1,
     save_states: bool = True,
+    times: Any = None,
     solver: Any = None,
     throw: bool = True,
     progress: bool = True,
@@ -51,6 +54,8 @@ def filter(
     Args:
         observables: Operators whose expectations to save.
         save_every: Save at every so many bin edges, and at the last. `None` saves only the ends.
+            For time tags, save at the start, just after every so many clicks, and at the end.
+        times: For time tags, save at these times instead.
         solver: `Splitting()` by default, `ExactMap()`, or a diffrax SDE solver.
         throw: If `False`, a bad member gets NaN and a `.status` instead of raising.
 
@@ -61,6 +66,14 @@ def filter(
     >>> print(f"{result.expectations[-1, 0]:.4f} {result.log_likelihood:.4f}")  # tanh 1.4
     0.8854 -1.2341
     """
+    if isinstance(record, TimeTags):
+        saving = {"save_every": save_every, "times": times, "observables": observables}
+        results, times = replay_tags(
+            [model], record, solver=solver, progress=progress, states=True, **saving
+        )
+        saved = results.saved if save_states else results.saved._replace(states=None)
+        return as_filtered(results._replace(saved=saved), times, throw)
+    check_no_times(times)
     want = wanted_by_filter(observables, save_states)
     results, times = replay(
         [model],
@@ -72,6 +85,11 @@ def filter(
         progress=progress,
     )
     return as_filtered(results, times, throw)
+
+
+def check_no_times(times: Any) -> None:
+    if times is not None:
+        raise ValueError("`times` are for time tags. With bins, choose edges by `save_every`.")
 
 
 def wanted_by_filter(
@@ -103,7 +121,7 @@ def as_filtered(results: Results, times: Any, throw: bool) -> Filtered:
 
 def log_likelihood(
     model: AbstractModel,
-    record: Record,
+    record: Record | TimeTags,
     *,
     solver: Any = None,
     throw: bool = True,
@@ -112,7 +130,11 @@ def log_likelihood(
     """ln P(record | model) for each member of the batch; -inf if the model forbids the record.
 
     For counts it is the plain log-probability. For currents it is relative to white noise.
+    For time tags it is the log of the density of the click times, in the model's unit of time.
     With `throw=False`, a bad member gets NaN instead of raising.
     """
-    results, _ = replay([model], record, solver=solver, throw=throw, progress=progress)
+    if isinstance(record, TimeTags):
+        results, _ = replay_tags([model], record, solver=solver, progress=progress)
+    else:
+        results, _ = replay([model], record, solver=solver, throw=throw, progress=progress)
     return conclude(results.log_likelihoods[0].value, results.status, throw)

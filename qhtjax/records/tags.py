@@ -85,8 +85,7 @@ class TimeTags(eqx.Module):
         self.earlier = Ticks.of(np.broadcast_to(np.maximum(before, LONG_AGO), shape))
 
     def _check_range(self, ticks: np.ndarray) -> None:
-        rounding = math.ulp(abs(self.start) + self.duration) / self.resolution
-        if ticks.size and (ticks.min() < 0 or ticks.max() > self.length + int(rounding)):
+        if ticks.size and (ticks.min() < 0 or ticks.max() > self.length + self.slack):
             first, last = (self.start + x * self.resolution for x in (ticks.min(), ticks.max()))
             raise ValueError(
                 f"The clicks must lie between {self.start:.9g} and {self.start + self.duration:.9g}"
@@ -100,7 +99,7 @@ class TimeTags(eqx.Module):
         if min(self.dead_time) < 0:
             raise ValueError(f"`dead_time` must be at least 0, not {min(self.dead_time):g}.")
         for channel, dead in enumerate(self.dead_ticks):
-            if dead and (gap := self._shortest_gap(channel)) < dead - (self.length >> 51):
+            if dead and (gap := self._shortest_gap(channel)) < dead - self.slack:
                 raise ValueError(
                     f"Channel {channel} clicks inside its dead time of "
                     f"{self.dead_time[channel]:.9g}: the shortest gap seen is "
@@ -124,6 +123,12 @@ class TimeTags(eqx.Module):
     def length(self) -> int:
         """The duration in ticks."""
         return int(to_ticks(self.duration, self.resolution))
+
+    @property
+    def slack(self) -> int:
+        """How many ticks the rounding of times in float64 can amount to."""
+        rounding = 2 * math.ulp(abs(self.start) + self.duration) / self.resolution
+        return int(min(rounding, self.length))
 
     @property
     def dead_ticks(self) -> np.ndarray:

@@ -1,0 +1,1 @@
+"""Likelihoods, states and simulation for time tags, from click to click."""

@@ -1,0 +1,1 @@
+"""The maps between the clicks of time tags."""
