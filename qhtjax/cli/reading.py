@@ -1,6 +1,7 @@
 """The options with which every command reads a record."""
 
 import argparse
+import logging
 import re
 from pathlib import Path
 from typing import Any
@@ -86,6 +87,7 @@ def _column(text: str) -> int | str:
 
 def read(options: argparse.Namespace, model: AbstractModel, *, pieces: bool = False) -> Any:
     """A `Record` or `TimeTags`. With `pieces`, a large binned record comes as `Pieces`."""
+    logging.getLogger("ptufile").disabled = True  # a damaged file gets one line, and it is ours
     try:
         return _read(options, model, pieces)
     except ValueError as error:

@@ -28,7 +28,6 @@ def test_filter_follows_smesolve(heterodyne):
         seeds=3,
         options={"dt": dt, "method": "platen", "store_measurement": "start", "progress_bar": ""},
     )
-    increments = np.real(result.measurement[0]).reshape(-1, 5000).T * dt / 2 ** (heterodyne / 2)
     detector = (
         qht.Heterodyne(A, efficiency=efficiency)
         if heterodyne
@@ -40,7 +39,7 @@ def test_filter_follows_smesolve(heterodyne):
         detectors=[detector],
         dissipators=[0.4 * number(3)],
     )
-    states = qht.filter(model, qht.Record(dt=dt, increments=increments)).states
+    states = qht.filter(model, qht.from_qutip(result)[0]).states
     assert_allclose(states, [state.full() for state in result.states], atol=1e-3)
 
 

@@ -125,7 +125,7 @@ def _record(
         name = "outcomes" if kinds == ["outcomes"] else "counts"
         counts = counts.astype(float)
         whole = (counts >= 0) & (counts < 2**31) & (counts == np.round(counts))
-        require(whole, counts, f"not one of the {name} 0, 1, 2, ...")
+        require(whole, counts, f"not a whole number from 0 up, as {name} are")
         fields[name] = counts.astype(np.int32)
     if not is_current.any():
         options.refuse("a record with no currents", "calibration")

@@ -9,7 +9,13 @@ from qhtjax.records.files.options import Options
 
 Line = tuple[int, str]  # with its number
 
-SKIPPED = re.compile(r"[\s,;]*$|[-=_*`]{3}[-=_*`\s,;]*$|\s*#(?![A-Z/0]+[!?]|N/A)")  # not #DIV/0!
+SKIPPED = re.compile(
+    r"""(""[,;\t])*[\s,;]*$  # an empty row
+    | [-=_*`]{3}[-=_*`\s,;]*$  # a rule
+    | \s*\#(?![A-Z/0]+[!?]|N/A)  # a comment, which a spreadsheet's error is not
+    """,
+    re.VERBOSE,
+)
 MISSING = re.compile(r"|n/?a|null|none|[-?]+|#[A-Z/0]+[!?]?", re.IGNORECASE)
 
 _COMMA_NUMBER = re.compile(r"[-+]?(\d+(,\d+)?|,\d+)(e[-+]?\d+)?", re.IGNORECASE)
@@ -53,9 +59,13 @@ def survey(lines: list[Line], options: Options) -> Dialect:
     """The usual form of the last lines is that of the bins, and what precedes it is a heading."""
     filled = [(n, line) for n, line in lines if not SKIPPED.match(line)]
     delimiter, words = _usual_form([line for _, line in filled[-30:]], options.decimal)
-    width = len(words)
-    rows = [(n, _trimmed(split(line, delimiter), width)) for n, line in filled]
-    start = next(k for k, (_, cells) in enumerate(rows) if _has_form(cells, words))
+    rows = [(n, split(line, delimiter)) for n, line in filled]
+    start = next(k for k, (_, cells) in enumerate(rows) if _has_form(cells, words, options.gaps))
+    # An empty column at the end counts if a header names it.
+    above, width = rows[start - 1][1] if start else [], len(words)
+    if len(above) == len(rows[start][1]) and _is_header(above, len(above)):
+        width = max(width, len(_trimmed(above)))
+    rows = [(n, _trimmed(cells, width)) for n, cells in rows]
     heading, body = rows[:start], rows[start:]
     first_line = body[0][0]
     _check_heading(heading, first_line, width)
@@ -97,7 +107,7 @@ def _usual_form(lines: list[str], decimal: str | None) -> tuple[str, tuple[bool,
 
 
 def _delimiter(line: str, decimal: str | None) -> str:
-    bare = re.sub(r'"[^"]*"', "", line).strip()
+    bare = re.sub(r'"[^"]*"', "x", line).strip()
     delimiter = next((mark for mark in ";\t," if mark in bare), " ")
     if delimiter == "," and '"' not in line and decimal != ".":
         cells = bare.split()
@@ -108,9 +118,10 @@ def _delimiter(line: str, decimal: str | None) -> str:
 
 def _trimmed(cells: list[str], least: int = 0) -> list[str]:
     """Without the empty cells that spreadsheets add at the end."""
-    while len(cells) > least and not cells[-1]:
-        cells.pop()
-    return cells
+    stop = len(cells)
+    while stop > least and not cells[stop - 1]:
+        stop -= 1
+    return cells[:stop]
 
 
 def _is_word(cell: str) -> bool:
@@ -124,7 +135,10 @@ def _is_figure(cell: str) -> bool:
     return not _is_word(cell) and not MISSING.fullmatch(cell) and any(map(str.isalnum, cell))
 
 
-def _has_form(cells: list[str], words: tuple[bool, ...]) -> bool:
+def _has_form(cells: list[str], words: tuple[bool, ...], gaps: bool) -> bool:
+    cells = _trimmed(cells, len(words))
+    if set(cells) == {"-"} and not gaps:  # a row of units
+        return False
     return len(cells) == len(words) and not any(
         _is_word(cell) for cell, word in zip(cells, words, strict=True) if not word
     )

@@ -15,6 +15,7 @@ from qhtjax.records.tags import TimeTags
 _MOST_CHANNELS = 2**10
 _PICOSECOND = 1e-12
 _SYNC = -2
+_TAG = 48  # bytes in an entry of a PTU header
 _SPLIT = "Split the file."
 
 
@@ -22,13 +23,15 @@ def ptu_tags(path: Path, options: Options) -> TimeTags:
     """The photons of a T2 or T3 file. Markers and overflows are no clicks."""
     options.refuse("a PTU file", *LAYOUT, "start")
     ptufile, what = optional("ptufile", "ptu"), "PicoQuant PTU file"
-    with damage_in(what), ptufile.PtuFile(path) as file:
-        present, stated = (path.stat().st_size - file.record_offset) // 4, file.number_records
-        if not 0 < stated <= present:
-            raise ValueError(f"it announces {stated:,} records and holds {present:,}")
-    check_size(stated, _SPLIT)
-    with damage_in(what), ptufile.PtuFile(path) as file:
-        words = file.read_records()
+    check_size(path.stat().st_size // 4, _SPLIT)
+    with damage_in(what), path.open("rb") as handle, ptufile.PtuFile(handle) as file:
+        handle.seek(file.record_offset - _TAG)
+        if not handle.read(_TAG).startswith(b"Header_End"):
+            raise ValueError("its header breaks off")
+        stated = file.tags.get("TTResult_NumberOfRecords", 0)  # 0 if the run was interrupted
+        words = np.fromfile(handle, "<u4")[: stated if stated > 0 else None]
+        if len(words) < max(stated, 1):
+            raise ValueError(f"it announces {stated:,} records and holds {len(words):,}")
         events = file.decode_records(words)
         ticks, channels = events["time"].astype(np.int64), events["channel"].astype(np.int16)
         resolution = file.global_resolution
@@ -41,7 +44,7 @@ def ptu_tags(path: Path, options: Options) -> TimeTags:
             channels[words >> 25 == 0b1000000] = _SYNC  # ptufile adds these to channel 0
             if file.record_type != ptufile.PtuRecordType.HydraHarpT2:
                 ticks = _t2_ticks(words)
-        stopped = file.tags.get("TTResult_StopAfter", 0) * 1e-3
+        stopped = file.tags.get("TTResult_StopAfter", 0) * 1e-3 if stated > 0 else 0
     unit, clicked = options.time_unit or 1.0, channels != -1
     duration = options.duration or max(stopped, _span(ticks) * resolution) * unit
     timing = {"resolution": resolution * unit, "duration": duration}

@@ -12,7 +12,7 @@ import numpy as np
 from qhtjax.records.files.arrays import Variable, array_table, is_wide
 from qhtjax.records.files.dialect import MISSING, SKIPPED, Dialect, number, split, survey
 from qhtjax.records.files.options import Options
-from qhtjax.records.files.table import Block, Table, check_size, joined
+from qhtjax.records.files.table import Block, Table, check_size
 
 LONGEST_LINE = 2**27  # characters
 _BLOCK = 2**20  # characters
@@ -21,7 +21,8 @@ _SURVEYED = 2000  # lines
 
 def text_table(path: Path, options: Options) -> Table:
     options.refuse("a text file", "variable")
-    numbered = (x for first, lines in _lines(path, options) for x in enumerate(lines, first))
+    blocked = _lines(path, options.encoding, options.skip_rows or 0)
+    numbered = (x for first, lines in blocked for x in enumerate(lines, first))
     head, size = [], 0
     for line in itertools.islice((x for x in numbered if x[1].strip()), _SURVEYED):
         head.append(line)
@@ -31,33 +32,48 @@ def text_table(path: Path, options: Options) -> Table:
     bins = math.ceil(dialect.rows * max(1, path.stat().st_size / size))
 
     def blocks(columns: list[int], _: int) -> Iterator[Block]:
-        for first, lines in _lines(path, options):
-            skipped = max(dialect.first_line - first, 0)
-            array = _quickly(lines[skipped:], columns, dialect, options.gaps)
-            if array is None:
-                array = _carefully(first + skipped, lines[skipped:], columns, dialect, options.gaps)
-            if len(array):
-                pairs = zip(columns, array.T, strict=True)
-                yield [x.astype(complex) if k in dialect.paired else x.real for k, x in pairs]
+        for array in _arrays(path, options, dialect, columns):
+            pairs = zip(columns, array.T, strict=True)
+            yield [x.astype(complex) if k in dialect.paired else x.real for k, x in pairs]
 
     plain = not options.axes and not is_wide(dialect.rows, dialect.width, options)
     if plain or options.axes == ["bins", "channels"]:
         return Table(dialect.labels, blocks, bins, (), dialect.notes, dialect.doubt)
     check_size(bins * dialect.width, "Text streams only with a bin in each row.")
-    columns = [k for k in range(dialect.width) if k not in dialect.notes]
-    array = np.stack(joined(list(blocks(columns, bins))), -1)
+    return _turned_table(path, options, dialect)
+
+
+def _turned_table(path: Path, options: Options, dialect: Dialect) -> Table:
+    """A table whose rows need not be bins, and may start with their names."""
+    first = next(k for k in itertools.count() if k not in dialect.notes)
+    array = np.concatenate([*_arrays(path, options, dialect, list(range(first, dialect.width)))])
     table = array_table(Variable.of(array), options)
-    names = [split(x, dialect.delimiter)[0] for n, x in head if n >= dialect.first_line]
-    if 0 in dialect.notes and len(names) == len(table.labels) == len(array):
-        return table._replace(labels=[(name,) for name in names])
-    return table
+    if not first or table.batch_shape or len(table.labels) != len(array):
+        return table
+    lines = (x for _, lines in _body(path, options, dialect) for x in lines if not SKIPPED.match(x))
+    return table._replace(labels=[(split(x[:1000], dialect.delimiter)[0],) for x in lines])
 
 
-def _lines(path: Path, options: Options) -> Iterator[tuple[int, list[str]]]:
+def _arrays(
+    path: Path, options: Options, dialect: Dialect, columns: list[int]
+) -> Iterator[np.ndarray]:
+    for first, lines in _body(path, options, dialect):
+        array = _quickly(lines, columns, dialect, options.gaps)
+        if array is None:
+            array = _carefully(first, lines, columns, dialect, options.gaps)
+        if len(array):
+            yield array
+
+
+def _body(path: Path, options: Options, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
+    return _lines(path, options.encoding, dialect.first_line - 1)
+
+
+def _lines(path: Path, encoding: str | None, skip: int) -> Iterator[tuple[int, list[str]]]:
     """Blocks of whole lines, each with the number of its first."""
-    first, encoding = 1, options.encoding or "utf-8-sig"
+    first = 1
     try:
-        with path.open(encoding=encoding) as file:
+        with path.open(encoding=encoding or "utf-8-sig") as file:
             while text := file.read(_BLOCK):
                 if "\0" in text:
                     raise UnicodeError
@@ -65,14 +81,14 @@ def _lines(path: Path, options: Options) -> Iterator[tuple[int, list[str]]]:
                 if len(text) >= _BLOCK + LONGEST_LINE:
                     raise ValueError(f"A line is over the limit of {LONGEST_LINE:,} characters.")
                 lines = text.replace("−", "-").removesuffix("\n").split("\n")
-                skipped = max((options.skip_rows or 0) + 1 - first, 0)
+                skipped = max(skip + 1 - first, 0)
                 yield first + skipped, lines[skipped:]
                 first += len(lines)
     except LookupError:
         raise ValueError(f"`encoding` {encoding!r} is not a known encoding of text.") from None
     except UnicodeError:
         raise ValueError(
-            f"This is not {options.encoding or 'UTF-8'} text. Give its `encoding`, such as cp1252 "
+            f"This is not {encoding or 'UTF-8'} text. Give its `encoding`, such as cp1252 "
             "or utf-16, or save it as UTF-8 CSV. Binary files must be named .npy, .npz, .h5, .mat "
             "or .ptu."
         ) from None
