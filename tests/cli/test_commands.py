@@ -108,12 +108,43 @@ def test_errors_from_a_python_file(run, tmp_path):
         ("confusion rabi-frequency --vary omega1 2 3 --priors 0.5 0.5", "3 numbers"),
         ("decide rabi-frequency missing.csv --dt 1", "missing.csv"),
         ("decide rabi-frequency sources.py --dt 1", "sources.py: Line"),
+        ("decide rabi-frequency clicks.csv --dt 1", "set --values"),
+        ("decide rabi-frequency clicks.csv --dt soon", "invalid float value: 'soon'. See"),
+        ("decide sources.py clicks.csv --dt 1 --gain 2", "no currents"),
+        ("decide sources.py clicks.csv --dt 1 --dead-time 1", "binned record"),
+        ("decide rabi-frequency clicks.csv --dt 1 --reference clicks.csv --gain 2", "only a sign"),
+        ("confusion rabi-frequency --plot old.png", "--overwrite"),
+        ("confusion rabi-frequency --plot old.png --overwrite --dt 0.3", "whole number of bins"),
+        ("simulate rabi-frequency old.npz --hypothesis 1", "--overwrite"),
+        ("simulate rabi-frequency old.npz --hypothesis 2 --overwrite", "one of h0, h1"),
+        ("simulate rabi-frequency new.csv --hypothesis 1", "end in .npz"),
+        ("simulate rabi-frequency new.npz", "required: --hypothesis"),
+        ("simulate rabi-frequency new.npz --hypothesis 1 --trajectories 1e9", "the limit is"),
+        ("simulate rabi-frequency new.npz --hypothesis 1 --dead-time 1", "add --tags"),
     ],
 )
-def test_bad_input_gets_one_clear_line(run, line, message):
+def test_bad_input_gets_one_clear_line_and_writes_nothing(run, tmp_path, line, message):
+    for name in ("old.png", "old.npz"):
+        (tmp_path / name).write_text("precious")
+    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
     status, out, error = run(*line.split())
     assert (status, out) == (2, "")
-    assert message in error.splitlines()[-1]
+    (complaint,) = error.removeprefix("loading\n").splitlines()
+    assert message in complaint
+    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+
+def test_simulate_writes_what_the_library_draws_and_decide_reads_it(run):
+    line = "rabi-frequency", "run.npz", "--omega1=3", "--efficiency=0.5"
+    status, out, _ = run(
+        "simulate", *line, "--hypothesis=h1", "--duration=10", "--seed=20", "--float64"
+    )
+    assert (status, out) == (0, "Wrote 1 record of 200 bins of 0.05 under h1 to run.npz\n")
+    h0, h1 = qht.scenarios.rabi_frequency(omega1=3, efficiency=0.5)
+    record = qht.simulate(h1, key=KEY, dt=0.05, duration=10).record
+    np.testing.assert_array_equal(qht.read_record("run.npz").increments, record.increments)
+    ratio = json.loads(run("decide", *line, "--json")[1])["log_likelihood_ratio"]
+    assert ratio == approx(float(qht.log_likelihood_ratio(h0, h1, record)))
 
 
 def test_the_quantum_limit_of_a_random_force_against_a_determinant():
