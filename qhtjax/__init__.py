@@ -55,6 +55,7 @@ from qhtjax.models.modulated import Modulated
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.calibration import Calibration, rebin
 from qhtjax.records.files import read_record
+from qhtjax.records.peers import from_dynamiqs, from_qutip
 from qhtjax.records.record import Record
 from qhtjax.records.tags import TimeTags
 from qhtjax.solvers.exact import ExactMap
@@ -128,6 +129,8 @@ __all__ = [
     "filter_wavefunctions",
     "find_ensembles",
     "fit_oscillators",
+    "from_dynamiqs",
+    "from_qutip",
     "from_torch",
     "labelled_records",
     "learn_readout",
