@@ -1,0 +1,1 @@
+"""Maximum likelihood, and the information that a record holds about parameters."""

@@ -1,0 +1,81 @@
+"""Climbing to a maximum: SciPy's L-BFGS, restarted in coordinates in which the hill is round."""
+
+from typing import NamedTuple
+
+import numpy as np
+import scipy.optimize
+
+from qhtjax.inference.fitting.surface import BEND, Shape, Surface
+
+CLOSE_ENOUGH = 0.05  # standard errors from the top, if the search can get no closer
+
+_CLOSE = 1e-3
+_ROUND = 25  # iterations between two measurements of the shape, and 2 more for each parameter
+_LEAST_CURVATURE = 1e-3  # so that a first step along a ridge is not wild
+
+
+class Summit(NamedTuple):
+    point: np.ndarray
+    shape: Shape
+    on_bound: np.ndarray
+    iterations: int
+
+
+def search(surface: Surface, point: np.ndarray, most_iterations: int) -> Summit:
+    _size_solver(surface, point, np.zeros_like(point))
+    shape, iterations = surface.shape(point, None), 0
+    while shape.distance > _CLOSE and iterations < most_iterations:
+        most = min(_ROUND + 2 * len(point), most_iterations - iterations)
+        better, gain, used = _climb(surface, point, shape, most)
+        iterations += max(used, 1)
+        if gain <= 0:
+            break
+        point = _settle_on_bounds(surface, better, shape.value + gain, shape.scales)
+        _size_solver(surface, point, shape.scales)
+        shape = surface.shape(point, shape.scales)
+        if gain < _CLOSE**2:
+            break
+    return Summit(point, shape, point == surface.box.nearest_bound(point), iterations)
+
+
+def _size_solver(surface: Surface, point: np.ndarray, scales: np.ndarray) -> None:
+    moves = [step * sign for step in np.diag(scales) if step.any() for sign in (1, -1)]
+    nearby = [point] if surface.autodiff else [point, *(point + 0.3 * move for move in moves)]
+    surface.likelihood.size_solver([surface.box.values(each) for each in nearby])
+
+
+def _climb(
+    surface: Surface, point: np.ndarray, shape: Shape, most: int
+) -> tuple[np.ndarray, float, int]:
+    """A better point, the nats gained, and the iterations used."""
+    curvatures = np.where(shape.curvatures == 0, 1, abs(shape.curvatures).clip(_LEAST_CURVATURE))
+    basis = shape.scales[:, None] * shape.axes / np.sqrt(curvatures)
+    best = [0.0, point]
+
+    def loss(where: np.ndarray) -> tuple[float, np.ndarray]:
+        at = point + basis @ where
+        gain = (value := surface.value(at)) - shape.value
+        if gain > best[0]:
+            best[:] = gain, at
+        if gain < -1 - best[0]:  # refused, or so bad that a line search needs no more detail
+            return 1 + best[0], np.zeros_like(where)
+        return -gain, -surface.slope(at, value, shape.scales) @ basis
+
+    # A symmetry or a bound can put the start at the bottom of a valley, where there is no slope.
+    valleys = (shape.curvatures < 0) & (abs(shape.slope @ shape.axes) < 0.1)
+    start = 0.1 * valleys * np.where(shape.slope @ shape.axes < 0, -1, 1)
+    options = {"maxiter": most, "maxcor": 50, "gtol": _CLOSE / 10, "ftol": 1e-14}
+    result = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=options)
+    return best[1], best[0], result.nit
+
+
+def _settle_on_bounds(
+    surface: Surface, point: np.ndarray, value: float, scales: np.ndarray
+) -> np.ndarray:
+    """Put a coordinate on its bound if it is all but there."""
+    bounds = surface.box.nearest_bound(point)
+    for k in np.flatnonzero((abs(point - bounds) < scales) & (point != bounds)):
+        moved = np.where(np.arange(len(point)) == k, bounds, point)
+        if surface.value(moved) > value - BEND / 1e3:
+            point = moved
+    return point
