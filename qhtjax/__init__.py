@@ -26,6 +26,8 @@ from qhtjax.design.oscillators import OscillatorFit, ensemble_residual, fit_osci
 from qhtjax.inference.diagnostics.diagnose import diagnose
 from qhtjax.inference.diagnostics.result import Diagnosis
 from qhtjax.inference.filtering import Filtered, filter, log_likelihood
+from qhtjax.inference.fitting.fit import fit
+from qhtjax.inference.fitting.result import Fit
 from qhtjax.inference.retrofiltering import Retrofiltered, retrofilter
 from qhtjax.inference.riccati import riccati, steady_covariance
 from qhtjax.inference.simulation import Simulation, simulate
@@ -84,6 +86,7 @@ __all__ = [
     "Filtered",
     "FilteredWavefunctions",
     "FiniteStateController",
+    "Fit",
     "FokkerPlanck",
     "GaussianEffect",
     "GaussianModel",
@@ -128,6 +131,7 @@ __all__ = [
     "filter",
     "filter_wavefunctions",
     "find_ensembles",
+    "fit",
     "fit_oscillators",
     "from_dynamiqs",
     "from_qutip",
