@@ -12,7 +12,6 @@ from qhtjax.inference.diagnostics import checks
 from qhtjax.inference.diagnostics.ranks import Ranks, Series, rank_bins, series_of
 from qhtjax.inference.diagnostics.result import Check
 from qhtjax.inference.diagnostics.statistics import normal_scores
-from qhtjax.inference.preparation import plan_all
 from qhtjax.inference.replay import plan_run
 from qhtjax.models.interface import AbstractModel
 from qhtjax.records.record import Record
@@ -48,14 +47,15 @@ def examine_bins(
             f"The record has {size:,} bins, and the limit for this model is {most_bins(model):,}. "
             "Check a part of it, such as `record.window(0, 10**6)` or `record[:1000]`."
         )
-    run = plan_run([model], record, solver=solver, throw=True)
-    (stepper,) = run.steppers
-    plan: Any = {"dtype": stepper.dtype, "max_counts": stepper.max_counts, "draws": True}
-    run = run._replace(steppers=plan_all([model], run.clock, solver=solver, throw=True, **plan)[0])
+    if record.observed is not None and not record.observed.any():
+        raise ValueError("The record has nothing but gaps, so there is nothing to check.")
+    run = plan_run([model], record, solver=solver, throw=True, draws=True, partial=True)
     series = series_of(model)
     ranks, logs = rank_bins(run, series, key, progress)
     forbidden = np.isneginf(logs)
     used = forbidden.cumsum(1) == forbidden  # up to the first bin that the model forbids
+    if record.observed is not None:
+        used &= np.reshape(record.observed, used.shape)
 
     def by_bin(values: np.ndarray) -> np.ndarray:
         laid_out = np.full(used.shape, np.nan, np.float32)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterator
+from typing import Any
 
 import numpy as np
 
@@ -72,22 +73,26 @@ def rescaled(ranks: Ranks, uniforms: np.ndarray, random: np.random.Generator) ->
 def binned_rate(
     channel: str, ranks: Ranks, intervals: np.ndarray, random: np.random.Generator
 ) -> Check:
-    """The counts themselves where their sum is near normal, else the rescaled clicks."""
     check = rate(channel, intervals, ranks.value.sum(), ranks.mean.sum(), random)
     # Given the values in a bin, the real one is any of them: these are its deviation and variance.
     excess = (ranks.value - ranks.mean) * DRAWS / (DRAWS + 1)
     variances = ranks.variance * (DRAWS - 1) / (DRAWS + 1) + excess**2 / DRAWS
-    third_moments = variances * np.sqrt(DRAWS * variances)  # at most
-    if third_moments.sum() >= _MOST_SKEW * variances.sum() ** 1.5:
-        return check
-    return check._replace(p_value=statistics.normal_test(excess.sum(), variances.sum()))
+    return sharpened(check, excess, variances, np.sqrt(DRAWS * variances))
+
+
+def sharpened(rate: Check, excess: np.ndarray, variances: np.ndarray, reach: Any) -> Check:
+    """Test the sum of the `excess` counts itself if it is near normal. None exceeds its `reach`."""
+    if np.sum(variances * reach) >= _MOST_SKEW * variances.sum() ** 1.5:
+        return rate
+    return rate._replace(p_value=statistics.normal_test(excess.sum(), variances.sum()))
 
 
 def rate(
     channel: str, intervals: np.ndarray, seen: float, predicted: float, random: np.random.Generator
 ) -> Check:
+    """By the number of rescaled clicks, which is sound however few there are."""
     p_value = statistics.total_test(len(intervals) - 1, intervals.sum(), random)
-    ratio = seen / predicted if predicted else math.inf if seen else 1.0
+    ratio = float(seen / predicted) if predicted else math.inf if seen else 1.0
     return Check(channel, "rate", ratio, p_value, f"{seen:,.0f} seen, {predicted:,.1f} predicted")
 
 
@@ -100,12 +105,16 @@ def waits(channel: str, intervals: np.ndarray, random: np.random.Generator) -> I
     distance, p_value = statistics.shape_test(uniforms)
     finding = f"quantiles of the rescaled waits off by up to {distance:.2g}"
     yield Check(channel, "intervals", distance, p_value, finding)
-    yield memory(channel, "memory", normal_scores(uniforms), "successive waits")
+    scores = normal_scores(uniforms)
+    ratio = float(scores.var())  # it shows a few waits too short, as from afterpulses, or too few
+    finding = f"the waits' scores have {ratio:.3g} times the predicted variance"
+    yield Check(channel, "bunching", ratio, statistics.variance_test(scores), finding)
+    yield memory(channel, "memory", scores, "successive waits")
 
 
 def memory(channel: str, name: str, scores: np.ndarray, what: str) -> Check:
     centred = scores - scores.mean()
-    lagged = float(centred[1:] @ centred[:-1] / (centred @ centred))
+    lagged = float(centred[1:] @ centred[:-1] / (centred @ centred or 1))
     p_value = statistics.whiteness_test(scores).p_value
     return Check(channel, name, lagged, p_value, f"{what} correlate at {lagged:+.2g}")
 

@@ -11,9 +11,11 @@ from qhtjax.engine.noise import check_key
 from qhtjax.inference.diagnostics.binned import examine_bins
 from qhtjax.inference.diagnostics.result import Diagnosis
 from qhtjax.inference.diagnostics.statistics import least_of
+from qhtjax.inference.diagnostics.tagged import examine_tags
 from qhtjax.inference.replay import check_record
 from qhtjax.models.interface import AbstractModel
 from qhtjax.records.record import Record
+from qhtjax.records.tags import TimeTags
 from qhtjax.status import python_number
 from qhtjax.tracing import is_concrete, is_staging
 
@@ -22,7 +24,7 @@ _OUTLIER_SHARE = 0.05  # of the level. That check's p-value is only a bound, so 
 
 def diagnose(
     model: AbstractModel,
-    record: Record,
+    record: Record | TimeTags,
     *,
     level: float = 0.01,
     key: Array | None = None,
@@ -48,10 +50,14 @@ def diagnose(
         raise ValueError("`diagnose` runs on the host. Call it outside `jit`, `vmap` and `grad`.")
     if not 0 < (level := python_number(level, "level")) < 1:
         raise ValueError(f"`level` must lie between 0 and 1, not {level}.")
-    check_record([model], record)
+    if not isinstance(record, TimeTags):
+        check_record([model], record)
     key = _own_key(record, key)
     random = np.random.default_rng(np.asarray(jax.random.bits(key, (4,), np.uint32)))
-    fields = examine_bins(model, record, key, random, solver, progress)
+    if isinstance(record, TimeTags):
+        fields = examine_tags(model, record, random, solver, progress)
+    else:
+        fields = examine_bins(model, record, key, random, solver, progress)
     bounds = [x.p_value / _OUTLIER_SHARE for x in fields["checks"] if x.name == "outlier"]
     others = least_of([x.p_value for x in fields["checks"] if x.name != "outlier"])
     return Diagnosis(p_value=min([others, *bounds]), level=level, **fields)

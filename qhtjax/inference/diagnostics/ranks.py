@@ -10,9 +10,10 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+import tqdm
 from jax import Array
 
-from qhtjax.engine.batch import review, start_tracks
+from qhtjax.engine.batch import Recorded, review, start_tracks
 from qhtjax.engine.chunks import each_chunk, progress_bar
 from qhtjax.engine.loop import Schedule, Track, advance, open_block
 from qhtjax.engine.noise import Count, block_noise, trajectory_keys
@@ -22,11 +23,13 @@ from qhtjax.models.interface import AbstractModel, AbstractStepper
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.status import enforce, worst
+from qhtjax.tracing import run_once
 
 DRAWS = 31
 
 _MOST_APART = 8  # outcomes up to which each is followed alone, and currents paired in all ways
-_NUMBERS = 2**21  # in the draws made at once
+_NUMBERS, _WIDEST = 2**21, 256  # numbers, and bins of all lanes, in the draws made at once
+_BLOCKS = 256  # in one call from the host
 
 
 class Series(NamedTuple):
@@ -71,56 +74,65 @@ def rank_bins(
     run: Run, series: tuple[Series, ...], key: Array, progress: bool
 ) -> tuple[Ranks, np.ndarray]:
     """The ranks, and the `(members, bins)` log-likelihood of each bin given those before it."""
-    (stepper,), bins = run.steppers, int(run.clock.bins)
-    room = max(1, _NUMBERS // (DRAWS * stepper.footprint))
-    lanes = min(run.count, max(1, room // 32), 64)
-    block = max(2, min(room // lanes, 256 // lanes, bins + 1) // 2 * 2)
+    (stepper,), source, bins = run.steppers, jax.device_get(run.source), int(run.clock.bins)
+    room = max(1, min(_NUMBERS // (DRAWS * stepper.footprint), _WIDEST))
+    lanes = min(run.count, max(1, room // 8))
+    block = max(2, min(room // lanes, bins + 1) // 2 * 2)
+    span = block * min(_BLOCKS, -(-bins // block))
+    schedule = Schedule(span, block, block)
 
-    def chunk(first: int) -> Any:
+    def run_lanes(first: int) -> Any:
         members = np.minimum(first + np.arange(lanes, dtype=np.int32), run.count - 1)
-        schedule = Schedule(bins, block, block)
-        return jax.device_get(call(_rank, stepper, run.source, members, schedule, series, key))
+        track, found = run_once(_start, stepper, lanes), []
+        for start in range(0, bins, span):
+            where = np.ix_(members, np.minimum(np.arange(start, start + span), bins - 1))
+            piece = Recorded(source.increments[where], source.counts[where], source.root_dt)
+            place = members, np.array([start, bins], np.int32), key
+            track, *seen, status = call(_rank, stepper, track, piece, place, schedule, series)
+            found.append(jax.device_get(seen))
+            bar.update(min(lanes, run.count - first) * min(span, bins - start))
+        return *jax.tree.map(lambda *x: np.concatenate(x, 1)[:, :bins], *found), status
 
-    with progress_bar(run.count, progress and lanes < run.count) as bar:
-        chunks = list(each_chunk(chunk, run.count, lanes, bar))
+    shown = {"unit": " bins", "unit_scale": True, "delay": 1, "leave": False}
+    with tqdm.tqdm(total=run.count * bins, disable=not progress, **shown) as bar:
+        chunks = list(each_chunk(run_lanes, run.count, lanes, progress_bar(0, False)))
     ranks, logs, status = jax.tree.map(lambda *x: np.concatenate(x)[: run.count], *chunks)
     possible = ~np.isneginf(logs).any(1)  # what follows a forbidden bin means nothing
     enforce(None, worst(run.status, np.where(possible, status, 0)))
     return ranks, logs
 
 
+def _start(stepper: AbstractStepper, lanes: int) -> Track:
+    return start_tracks((stepper,), lanes)[0]
+
+
 def _rank(
     stepper: AbstractStepper,
-    source: Any,
-    members: Array,
+    track: Track,
+    piece: Recorded,
+    place: tuple[Array, Array, Array],
     schedule: Schedule,
     series: tuple[Series, ...],
-    key: Array,
     tuned: bool,
-) -> tuple[Ranks, Array, Array]:
-    steppers, proposal, length = (stepper,), source.proposal(members), schedule.block
-    numbers = Count.of(0).plus(members)
+) -> tuple[Track, Ranks, Array, Array]:
+    """Only the filter goes bin by bin. A block's rivals are then drawn all at once."""
+    members, (start, stop), key = place
+    steppers, length = (stepper,), schedule.block
+    proposal, numbers = piece.proposal(jnp.arange(len(members))), Count.of(0).plus(members)
     keys = jax.vmap(lambda draw: trajectory_keys(key, draw, numbers))(jnp.arange(DRAWS))
 
-    def run_bin(track: Track, inputs: Any) -> tuple[Track, Any]:
+    def run_bin(before: Track, inputs: Any) -> tuple[Track, Any]:
         shared, given, valid = inputs
-        ((state, log),), outcome = advance(
-            steppers, proposal, open_block((track,)), [shared], given, valid
-        )
-        state, rest = stepper.settle(state)
-        return Track(state, track.log_likelihood.plus(log + rest)), (
-            track.state,
-            outcome,
-            log + rest,
-        )
+        block, outcome = advance(steppers, proposal, open_block((before,)), [shared], given, valid)
+        state, rest = stepper.settle(block[0][0])
+        log = block[0][1] + rest
+        return Track(state, before.log_likelihood.plus(log)), (before.state, outcome, log)
 
     def run_block(track: Track, inputs: Any) -> tuple[Track, Any]:
-        first, supplied = inputs
+        first, given = inputs
         bins = first + jnp.arange(length, dtype=jnp.int32)
-        shared = stepper.prepare(jnp.minimum(bins, schedule.bins - 1))
-        given = proposal.block(steppers, schedule, first, supplied)
-        each_bin = shared, given, bins < schedule.bins
-        track, (states, outcomes, logs) = jax.lax.scan(run_bin, track, each_bin)
+        shared = stepper.prepare(jnp.minimum(bins, stop - 1))
+        track, (states, outcomes, logs) = jax.lax.scan(run_bin, track, (shared, given, bins < stop))
 
         def draw(words: Any) -> Outcome:
             noise = block_noise(words, first, length, True, stepper.noise_shape, stepper.dtype)
@@ -128,16 +140,11 @@ def _rank(
 
         return track, (_compare(outcomes, jax.vmap(draw)(keys), series, stepper.dtype), logs)
 
-    firsts = jnp.arange(schedule.segments, dtype=jnp.int32) * length
+    firsts = start + jnp.arange(schedule.segments, dtype=jnp.int32) * length
     supplied = jax.tree.map(lambda leaf: leaf[:, 0], proposal.supplies(schedule))
-    (track,) = start_tracks(steppers, len(members))
     track, found = jax.lax.scan(run_block, track, (firsts, supplied))
-
-    def members_first(leaf: Array) -> Array:
-        return leaf.reshape(-1, *leaf.shape[2:])[: schedule.bins].swapaxes(0, 1)
-
-    ranks, logs = jax.tree.map(members_first, found)
-    return ranks, logs, review(steppers, (track,), drawn=False)
+    ranks, logs = jax.tree.map(lambda x: x.reshape(-1, *x.shape[2:]).swapaxes(0, 1), found)
+    return track, ranks, logs, review(steppers, (track,), drawn=False)
 
 
 def _compare(real: Outcome, rivals: Outcome, series: tuple[Series, ...], dtype: Any) -> Ranks:
@@ -146,7 +153,7 @@ def _compare(real: Outcome, rivals: Outcome, series: tuple[Series, ...], dtype: 
         others = others if isinstance(others, tuple) else tuple(jnp.moveaxis(others, 2, 0))
         return [
             jnp.concatenate([x[None].astype(dtype), y.astype(dtype)])
-            for x, y in zip(own, others, strict=True)
+            for x, y in zip(own, others, strict=False)  # a last count may mark gaps
         ]
 
     currents, counts = (

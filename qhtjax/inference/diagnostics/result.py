@@ -52,6 +52,11 @@ class Diagnosis(eqx.Module):
         clear = tuple(x for x in ordered if x.p_value < self.level / len(ordered))
         return () if self.fits else clear or tuple(ordered[:1])
 
+    @property
+    def verdict(self) -> str:
+        fits, p_value = "fits" if self.fits else "does not fit", show_p(self.p_value)
+        return f"The model {fits} these {self.size:,} {self.unit} ({p_value})."
+
     def check(self, name: str, channel: str | None = None) -> Check:
         """The check called `name`, on `channel` or else on the first that has it."""
         for check in self.checks:
@@ -61,8 +66,7 @@ class Diagnosis(eqx.Module):
         raise ValueError(f"There is no such check. Choose from {known}.")
 
     def __str__(self) -> str:
-        verdict = "fits" if self.fits else "does not fit"
-        lines = [f"The model {verdict} these {self.size:,} {self.unit} ({show_p(self.p_value)})."]
+        lines = [self.verdict]
         cells = [(x.channel, x.name, show_p(x.p_value), x.finding) for x in self.checks]
         widths = [max(map(len, column)) + 2 for column in zip(*cells, strict=True)]
         failures = self.failures
