@@ -12,6 +12,7 @@ from qhtjax.cli.output import cells, columns, fields_of, table, to_json
 from qhtjax.cli.scenario import Scenario
 from qhtjax.decision.sequential.errors import sequential_errors
 from qhtjax.decision.sequential.records import sequential_test
+from qhtjax.records.tags import TimeTags
 
 _VERDICTS = {0: "h0", 1: "h1", -1: "undecided"}
 
@@ -36,7 +37,7 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
 
 
 def run(scenario: Scenario, options: argparse.Namespace) -> str:
-    shared.check_plot(options.plot)
+    shared.check_plot(options.plot, options.overwrite)
     rule = {name: getattr(options, name) for name in ("false_alarm", "miss", "log_thresholds")}
     if options.false_alarm is None and options.log_thresholds is None:
         raise ValueError("Give --false-alarm or --log-thresholds.")
@@ -52,7 +53,7 @@ def run(scenario: Scenario, options: argparse.Namespace) -> str:
     if options.plot:
         from qhtjax.plot.decisions import picture, stopping_times
 
-        picture(stopping_times, result).savefig(options.plot)
+        shared.save_plot(picture(stopping_times, result), options.plot)
     if options.json:
         return to_json(shared.settings(options) | {"sampler": options.sampler} | fields_of(result))
     rows = [
@@ -77,6 +78,8 @@ def _test(pair: Any, options: argparse.Namespace, rule: dict[str, Any]) -> str:
         raise ValueError("--plot pictures simulated stopping times, so it takes no --record.")
     with jax.enable_x64(True):
         record = shared.read(options, pair[0])
+        if isinstance(record, TimeTags):
+            raise ValueError("A sequential test looks after each bin. Give --dt to bin the tags.")
         result = jax.device_get(sequential_test(pair[0], pair[1], record, **rule))
     if options.json:
         return to_json(fields_of(result))
