@@ -118,7 +118,8 @@ def _refuse(options: argparse.Namespace, names: tuple[str, ...], subject: str) -
             raise ValueError(f"--{name.replace('_', '-')} does not apply to {subject}.")
 
 
-def _each(values: list[float]) -> Any:
+def shared_or_each(values: list[float]) -> Any:
+    """One number stands for all channels."""
     return values[0] if len(values) == 1 else values
 
 
@@ -128,7 +129,7 @@ def _corrected(tags: TimeTags, options: argparse.Namespace) -> Any:
     if options.merge_channels:
         tags = tags.merge()
     if options.dead_time:
-        tags = tags.with_dead_time(_each(options.dead_time))
+        tags = tags.with_dead_time(shared_or_each(options.dead_time))
     if options.dt is None:
         return tags
     if any(tags.dead_time):
@@ -139,7 +140,7 @@ def _corrected(tags: TimeTags, options: argparse.Namespace) -> Any:
 def _calibration(options: argparse.Namespace, layout: dict[str, Any]) -> Calibration | None:
     found = options.gain, options.offset, options.noise_density, options.iq_rotation
     names = "gain", "offset", "noise", "rotation"
-    given = {name: _each(x) for name, x in zip(names, found, strict=True) if x}
+    given = {name: shared_or_each(x) for name, x in zip(names, found, strict=True) if x}
     if not options.reference:
         _refuse(options, ("reference_band",), "a record with no --reference")
         return Calibration(**given) if given else None

@@ -8,6 +8,7 @@ import jax
 
 from qhtjax.cli import options as shared
 from qhtjax.cli.output import to_json
+from qhtjax.cli.reading import shared_or_each
 from qhtjax.cli.scenario import Scenario, add_vary
 from qhtjax.inference.simulation import simulate
 from qhtjax.models.interface import AbstractModel, Clock
@@ -79,8 +80,7 @@ def _hypothesis(models: dict[str, AbstractModel], choice: str) -> tuple[str, Abs
 def _tagged(options: argparse.Namespace) -> dict[str, Any]:
     if options.dt is not None:
         raise ValueError("--tags draws no bins, so it takes no --dt.")
-    dead = options.dead_time or [0.0]
-    return {"tags": True, "dead_time": dead[0] if len(dead) == 1 else dead}
+    return {"dead_time": shared_or_each(options.dead_time) if options.dead_time else None}
 
 
 def _binned(

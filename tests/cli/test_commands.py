@@ -147,6 +147,14 @@ def test_simulate_writes_what_the_library_draws_and_decide_reads_it(run):
     assert ratio == approx(float(qht.log_likelihood_ratio(h0, h1, record)))
 
 
+def test_simulate_draws_time_tags_behind_a_dead_time(run):
+    line = "sources.py", "tags.npz", "--hypothesis=1", "--duration=500", "--tags", "--json"
+    clicks = json.loads(run("simulate", *line, "--dead-time=0.5")[1])["clicks"]
+    tags = qht.read_record("tags.npz")
+    assert tags.clicks == clicks and tags.shortest_gaps() >= 0.5
+    assert abs(clicks - 500) < 4 * 11.2  # intervals of mean 1 and standard deviation 0.5
+
+
 def test_the_quantum_limit_of_a_random_force_against_a_determinant():
     times = (np.arange(600) + 0.5) * 0.005
     a, b = np.meshgrid(times, times)

@@ -65,7 +65,7 @@ class Channels:
                 'Say what the columns hold: `kinds="counts"`, `kinds=model.channel_kinds`, or for '
                 'currents `values="samples"` or `values="increments"`.'
             )
-        return Binned(self.dt, self._records, self.table.bins, self.width)
+        return Binned(self.dt, self._records, self.table.bins, self.width, self.table.estimated)
 
     def _blocks(self, columns: list[int], bins: int) -> Iterator[Block]:
         if self._loaded:

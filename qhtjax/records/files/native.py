@@ -45,7 +45,7 @@ def write_record(
         fields = {name: getattr(record, name) for name in names} | {"earlier": record.earlier.whole}
     else:
         names = "dt", "start", *_PARTS, "gaps", "lengths"
-        fields = {name: getattr(record, name, None) for name in names}
+        fields = {name: getattr(record, name) for name in names}
         if np.any(record.status()):
             raise ValueError("The record holds values that no detector gives, such as NaN.")
     arrays = {name: np.asarray(x, order="C") for name, x in fields.items() if x is not None}
@@ -92,6 +92,8 @@ def native_binned(variables: Mapping[str, Variable], options: Options) -> Binned
         raise ValueError(f"It has dt={dt:g}, not {options.dt:g}. Leave `dt` out.")
     width = math.prod(shape[:-1]) * sum(x.shape[-1] for x in parts.values())
     lengths = _field(variables, "lengths") if "lengths" in variables else None
+    if lengths is not None and not ((lengths >= 0) & (lengths <= shape[-1])).all():
+        raise ValueError(f"Its `lengths` must be from 0 to its {shape[-1]} bins.")
 
     def records(dt: float, bins: int | None) -> Iterator[Record]:
         size = min(bins or shape[-1], shape[-1])

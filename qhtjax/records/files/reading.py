@@ -110,6 +110,7 @@ class Pieces:
 
     Attributes:
         size: The number of values in the file, which for text is an estimate.
+        bins: Those of all pieces together, or `None` for text, whose length is not known.
     """
 
     def __init__(self, path: str | os.PathLike, bins: int | None, options: Options) -> None:
@@ -119,8 +120,9 @@ class Pieces:
                 raise ValueError("Time tags are read whole: use `read_record`, and then `window`.")
             binned = _binned(contents, options, whole=False)
         factor, self.size = options.rebin or 1, binned.bins * binned.width
-        self._bins = factor * (bins or max(_PIECE // (binned.width * factor), 1))
-        check_size(min(self._bins, binned.bins) * binned.width, "Ask for fewer `bins`.")
+        self.bins = None if binned.estimated else binned.bins // factor
+        self._piece = factor * (bins or max(_PIECE // (binned.width * factor), 1))
+        check_size(min(self._piece, binned.bins) * binned.width, "Ask for fewer `bins`.")
 
     @property
     def dt(self) -> float:
@@ -134,7 +136,7 @@ class Pieces:
     def __iter__(self) -> Iterator[Record]:
         dt, factor = self._file_dt, self._options.rebin
         with opened(self.path, self._options) as contents:
-            records = _binned(contents, self._options, whole=False).records(dt, self._bins)
+            records = _binned(contents, self._options, whole=False).records(dt, self._piece)
             for k, record in enumerate(records):
                 if not factor:
                     yield record

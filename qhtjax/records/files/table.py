@@ -21,7 +21,7 @@ class Table(NamedTuple):
     Attributes:
         labels: For each column, what its header rows say.
         blocks: Given columns and a number of bins to aim for, their consecutive blocks.
-        bins: Their number, which for text is an estimate.
+        bins: Their number, which for text is only `estimated`.
         notes: The columns that hold only words, or nothing.
         doubt: Another way to read the file, which only the user can rule out.
     """
@@ -32,6 +32,7 @@ class Table(NamedTuple):
     batch_shape: tuple[int, ...] = ()
     notes: frozenset[int] = frozenset()
     doubt: str = ""
+    estimated: bool = False
 
     def find(self, column: Any) -> int:
         """The position of a column, given its position or its name."""
@@ -61,6 +62,7 @@ class Binned(NamedTuple):
     records: Callable[[float, int | None], Iterator[Record]]
     bins: int
     width: int
+    estimated: bool = False
 
 
 def listing(names: Iterable[str]) -> str:

@@ -38,7 +38,7 @@ def text_table(path: Path, options: Options) -> Table:
 
     plain = not options.axes and not is_wide(dialect.rows, dialect.width, options)
     if plain or options.axes == ["bins", "channels"]:
-        return Table(dialect.labels, blocks, bins, (), dialect.notes, dialect.doubt)
+        return Table(dialect.labels, blocks, bins, (), dialect.notes, dialect.doubt, estimated=True)
     check_size(bins * dialect.width, "Text streams only with a bin in each row.")
     return _turned_table(path, options, dialect)
 

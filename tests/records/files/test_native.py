@@ -15,9 +15,11 @@ TAGS = qht.TimeTags(
     counters=3,
     dead_time=[1e-11, 0, 0],
 )
+RAGGED = qht.Record(dt=0.5, increments=VALUES, gaps=VALUES[..., 0] > 1, lengths=[8, 2, 5])
 RECORDS = [
     qht.Record(dt=1e-9, increments=VALUES.astype("f4") * 1e-4, counts=VALUES > 0, start=3e-9),
     qht.Record(outcomes=[0, 2, 1]),
+    RAGGED,
     TAGS,
     TAGS.window(1e-11),
 ]
@@ -27,6 +29,14 @@ RECORDS = [
 def test_what_is_written_comes_back(tmp_path, record):
     qht.write_record(tmp_path / "a.npz", record)
     assert eqx.tree_equal(qht.read_record(tmp_path / "a.npz"), record)
+
+
+def test_pieces_keep_gaps_and_lengths(tmp_path):
+    qht.write_record(tmp_path / "a.npz", RAGGED)
+    pieces = qht.read_pieces(tmp_path / "a.npz", bins=3)
+    assert pieces.bins == 8
+    for piece, first in zip(pieces, (0, 3, 6), strict=True):
+        assert eqx.tree_equal(piece, RAGGED.window(first, first + 3))
 
 
 def test_numpy_alone_opens_it_and_versions_are_checked(tmp_path):

@@ -102,6 +102,12 @@ def test_a_decimal_mark_settles_the_doubt(read):
         assert read("0,5\n-1,25\n", kinds="current", decimal=mark).increments.tolist() == expected
 
 
+def test_missing_cells_are_gaps_on_request(read):
+    record = read("n,I\nn/a,0.5\n1,0.25\n0,\n2,NaN\n", gaps=True)
+    assert record.gaps.tolist() == [True, False, True, True]
+    assert record.increments.ravel().tolist() == [0, 0.25, 0, 0]
+
+
 def test_complex_cells_are_two_currents(read):
     for content in ("(1+2j)\n(0.5-1j)\n", "IQ\n1+2i\n0.5-1i\n"):
         assert read(content, kinds=None).increments.tolist() == [[1, 2], [0.5, -1]]
