@@ -54,20 +54,22 @@ def from_dynamiqs(result: Any) -> Any:
         return Record(dt=dt, increments=increments, start=start)
     if not hasattr(result, "clicktimes"):
         raise ValueError("Give the result of one of dynamiqs's stochastic solvers.")
-    times = np.asarray(result.clicktimes, float)
-    if not np.isnan(times[..., -1]).all():
+    times, step = np.asarray(result.clicktimes, float), getattr(result.method, "dt", None)
+    # `Event` stops when all channels together have as many clicks as one has slots.
+    if (~np.isnan(times)).sum((-2, -1) if step is None else -1).max() >= times.shape[-1]:
         raise ValueError(
-            f"A channel has filled all {times.shape[-1]} slots for clicks, so some may be lost. "
+            f"A trajectory has reached the limit of {times.shape[-1]} clicks, so some may be lost. "
             "Solve again with a larger `nmaxclick`."
         )
-    begun = getattr(result.options, "t0", None)
-    start, duration = _span(result.tsave if begun is None else [begun, result.tsave[-1]])
+    if getattr(result.options, "t0", None) not in (None, result.tsave[0]):
+        raise ValueError("Solve without `t0`, so that the record starts where `tsave` does.")
+    start, duration = _span(result.tsave)
     *batch, counters, _ = times.shape
     times = times[..., : max(int((~np.isnan(times)).sum(-1).max()), 1)]
     channels = np.where(np.isnan(times), -1, np.arange(counters)[:, None]).reshape(*batch, -1)
     times = np.nan_to_num(times.reshape(*batch, -1), nan=start)
     same = {"channels": channels, "start": start, "duration": duration, "counters": counters}
-    if (step := getattr(result.method, "dt", None)) is None:
+    if step is None:
         return TimeTags(times=times.clip(start, start + duration), **same)
     # A fixed step stamps a click with its rounded start. The middle is safely inside it.
     steps = np.rint((times - start) / float(step)).astype(np.int64)

@@ -9,7 +9,7 @@ import qhtjax as qht
 from qhtjax.operators import ground, sigma_minus, sigma_x, sigma_z
 
 H, L, M = 1.5 * sigma_x, sigma_minus, 0.5j * sigma_z + 0.3 * sigma_x
-KET, KEYS = ground[:, None], jax.random.split(jax.random.key(0), 3)
+KET, KEYS = ground[:, None] + 0j, jax.random.split(jax.random.key(0), 3)
 
 
 def compare(name, result, tolerance, **parts):
@@ -40,5 +40,5 @@ detectors = [qht.Counter(L, efficiency=0.8, dark_rate=0.2), qht.Counter(M, effic
 compare("clicks in steps", result, 5e-3, detectors=detectors)
 
 events = dq.method.Event(root_finder=optimistix.Newton(1e-6, 1e-6), dtmax=0.02)
-result = dq.jssesolve(H, [L, M], KET, times[1:], KEYS, method=events, t0=0.0)
+result = dq.jssesolve(H, [L, M], KET, times, KEYS, method=events)
 compare("clicks at events", result, 1e-3, detectors=[qht.Counter(L), qht.Counter(M)])
