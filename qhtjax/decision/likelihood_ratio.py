@@ -1,6 +1,6 @@
 """The evidence that a record gives for one hypothesis over another."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import jax
@@ -12,14 +12,14 @@ from qhtjax.engine.batch import Wanted
 from qhtjax.engine.loop import LogSum
 from qhtjax.inference.clicks.filtering import replay_tags
 from qhtjax.inference.filtering import check_no_times
-from qhtjax.inference.replay import replay
+from qhtjax.inference.pieces import replay_pieces
 from qhtjax.models.interface import AbstractModel
 from qhtjax.records.record import Record
 from qhtjax.records.tags import TimeTags
 from qhtjax.status import Status, conclude, flag, worst
 from qhtjax.tracing import array_module, as_inexact
 
-Trials = Record | TimeTags | Sequence[Record | TimeTags]
+Trials = Record | TimeTags | Iterable[Record | TimeTags]
 
 
 def log_likelihood_ratio(
@@ -37,7 +37,8 @@ def log_likelihood_ratio(
 ) -> Array:
     """`ln Λ = ln P(record | h1) - ln P(record | h0)`, for each member of the record's batch.
 
-    It is infinite if one hypothesis forbids the record. If both do, that is an error.
+    It is infinite if one hypothesis forbids the record. If both do, that is an error. `record` may
+    be an iterable of consecutive pieces, as from `read_pieces`, which are taken one at a time.
 
     Args:
         running: Give ln Λ at every `save_every` bin edges and the last, along a last axis. For
@@ -131,7 +132,7 @@ def _replay(
     check_no_times(times)
     if "save_every" in options:
         options["want"] = lambda _: Wanted(log_likelihoods=True)
-    return replay(models, record, throw=throw, **options)[0]
+    return replay_pieces(models, record, throw=throw, **options)[0]
 
 
 def _combine(parts: Sequence[LogSum]) -> LogSum:

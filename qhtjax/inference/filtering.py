@@ -1,6 +1,6 @@
 """The state of a system given its record so far, and the likelihood of that record."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import equinox as eqx
@@ -8,6 +8,7 @@ from jax import Array
 
 from qhtjax.engine.batch import Results, Wanted
 from qhtjax.inference.clicks.filtering import replay_tags
+from qhtjax.inference.pieces import replay_pieces
 from qhtjax.inference.replay import replay
 from qhtjax.models.interface import AbstractModel, AbstractStepper
 from qhtjax.records.record import Record
@@ -121,7 +122,7 @@ def as_filtered(results: Results, times: Any, throw: bool) -> Filtered:
 
 def log_likelihood(
     model: AbstractModel,
-    record: Record | TimeTags,
+    record: Record | TimeTags | Iterable[Record],
     *,
     solver: Any = None,
     throw: bool = True,
@@ -131,10 +132,11 @@ def log_likelihood(
 
     For counts it is the plain log-probability. For currents it is relative to white noise.
     For time tags it is the log of the density of the click times, in the model's unit of time.
-    With `throw=False`, a bad member gets NaN instead of raising.
+    `record` may be an iterable of consecutive pieces, as from `read_pieces`, which are taken one at
+    a time. With `throw=False`, a bad member gets NaN instead of raising.
     """
     if isinstance(record, TimeTags):
         results, _ = replay_tags([model], record, solver=solver, progress=progress)
     else:
-        results, _ = replay([model], record, solver=solver, throw=throw, progress=progress)
+        results, _ = replay_pieces([model], record, solver=solver, throw=throw, progress=progress)
     return conclude(results.log_likelihoods[0].value, results.status, throw)

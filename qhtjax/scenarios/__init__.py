@@ -1,6 +1,6 @@
 """Ready pairs of hypotheses `(h0, h1)`, built from public names only."""
 
-from qhtjax.scenarios.emitter import blinking_emitter
+from qhtjax.scenarios.emitter import antibunching, blinking_emitter
 from qhtjax.scenarios.force import force_detection
 from qhtjax.scenarios.magnetometer import magnetometer
 from qhtjax.scenarios.oscillator import energy_quantization, quadrature_equivalence
@@ -8,6 +8,7 @@ from qhtjax.scenarios.rabi import rabi_frequency
 from qhtjax.scenarios.readout import ion_readout, qubit_readout
 
 __all__ = [
+    "antibunching",
     "blinking_emitter",
     "energy_quantization",
     "force_detection",

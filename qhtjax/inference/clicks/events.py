@@ -87,7 +87,7 @@ class Timeline(NamedTuple):
     def live(self, places: Any, *, after: bool) -> Any:
         """`(members, places, counters)`: which counters see, before or after these events."""
         xp, pattern = array_module(self.events, places), self.events.pattern
-        places = xp.minimum(places + after, pattern.shape[1] - 1)
+        places = xp.minimum(places + int(after), pattern.shape[1] - 1)
         return xp.asarray(self.dead == 0)[xp.take_along_axis(pattern, places, 1)]
 
 
