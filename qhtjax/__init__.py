@@ -57,6 +57,8 @@ from qhtjax.models.modulated import Modulated
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.calibration import Calibration, rebin
 from qhtjax.records.files import read_record
+from qhtjax.records.files.native import write_record
+from qhtjax.records.files.reading import read_array, read_pieces
 from qhtjax.records.peers import from_dynamiqs, from_qutip
 from qhtjax.records.record import Record
 from qhtjax.records.tags import TimeTags
@@ -149,6 +151,8 @@ __all__ = [
     "posterior",
     "purity",
     "quantum_limit",
+    "read_array",
+    "read_pieces",
     "read_record",
     "rebin",
     "relative_entropy",
@@ -166,4 +170,5 @@ __all__ = [
     "to_torch",
     "torch_function",
     "weak_values",
+    "write_record",
 ]

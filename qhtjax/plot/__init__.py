@@ -3,8 +3,10 @@
 from qhtjax.plot.bloch import bloch_bars, bloch_circle, bloch_density, bloch_ensemble, bloch_states
 from qhtjax.plot.bounds import bounds_over_time
 from qhtjax.plot.decisions import confusion, stopping_times
+from qhtjax.plot.diagnosis import residuals
 from qhtjax.plot.errors import error_probabilities, errors_over_time, roc_curve
-from qhtjax.plot.trials import evidence, trials
+from qhtjax.plot.records import record, states
+from qhtjax.plot.trials import evidence, log_likelihood_ratio, overview, trials
 
 __all__ = [
     "bloch_bars",
@@ -17,7 +19,12 @@ __all__ = [
     "error_probabilities",
     "errors_over_time",
     "evidence",
+    "log_likelihood_ratio",
+    "overview",
+    "record",
+    "residuals",
     "roc_curve",
+    "states",
     "stopping_times",
     "trials",
 ]
