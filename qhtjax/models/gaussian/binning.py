@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from qhtjax.models.gaussian.system import LinearSystem
+from qhtjax.models.gaussian.system import LinearSystem, white_noise
 from qhtjax.solvers.near_identity import (
     NearIdentity,
     halvings,
@@ -31,11 +31,16 @@ class Transition(NamedTuple):
         )
 
 
-def transition(system: LinearSystem, dt: Array, share: float = 1.0) -> Transition:
+def transition(
+    system: LinearSystem, dt: Array, share: float = 1.0, floor: Any = None
+) -> Transition:
     """The transition over `share` of a bin, with constant matrices.
 
     A Taylor series covers a short slice, which is then doubled. Unlike the exponential of a block
     matrix, this never runs a stable mode backwards, so stiff systems do not overflow.
+
+    Args:
+        floor: The strength of each current's white noise, if it is not 1.
     """
     (k, n), dtype = system.observation.shape, dt.dtype
     root, zeros = jnp.sqrt(dt), jnp.zeros((n + k + 1, n + k + 1), dtype)
@@ -43,7 +48,7 @@ def transition(system: LinearSystem, dt: Array, share: float = 1.0) -> Transitio
     rates = zeros.at[x, x].set(system.dynamics * dt).at[y, x].set(system.observation * root)
     rates = rates.at[x, -1].set(system.drive * dt).at[y, -1].set(system.offset * root)
     cross = system.noise_correlation * root
-    noise = zeros.at[x, x].set(system.process_noise * dt).at[y, y].set(jnp.eye(k, dtype=dtype))
+    noise = zeros.at[x, x].set(system.process_noise * dt).at[y, y].set(white_noise(floor, k, dtype))
     noise = noise.at[y, x].set(cross).at[x, y].set(cross.T)
 
     doublings = halvings(2 * share * norm(rates[x, x]))
@@ -60,11 +65,11 @@ def transition(system: LinearSystem, dt: Array, share: float = 1.0) -> Transitio
     return repeat(lambda half: half.then(half), start, doublings)
 
 
-def varying_transition(system_at: Any, dt: Array, steps: int) -> Transition:
+def varying_transition(system_at: Any, dt: Array, steps: int, floor: Any = None) -> Transition:
     """The transition over a bin in which `system_at(fraction)` changes, by the midpoint rule."""
 
     def part(index: Any) -> Transition:
-        return transition(system_at((index + 0.5) / steps), dt, 1 / steps)
+        return transition(system_at((index + 0.5) / steps), dt, 1 / steps, floor)
 
     size = sum(jax.eval_shape(system_at, 0.5).observation.shape) + 1
     zeros = jnp.zeros((size, size), dt.dtype)

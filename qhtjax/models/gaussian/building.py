@@ -157,7 +157,7 @@ def attach(
     if covariance is None:
         if any(callable(value) or value.ndim > 2 for value, _ in own):
             raise ValueError("A process that depends on time needs an `initial_covariance`.")
-        covariance = _stationary(dynamics, noise)
+        covariance = stationary(dynamics, noise)
     old = LinearSystem(*zip(system, RANKS, strict=True))
     apart = given(None, (n, m), "")
     return {
@@ -190,7 +190,7 @@ def _triangle(first: Any, corner: Any, second: Any) -> Any:
     ).T
 
 
-def _stationary(dynamics: Any, noise: Any) -> Any:
+def stationary(dynamics: Any, noise: Any) -> Any:
     """The V with `AV + VAᵀ + D = 0`. It is a covariance only if the process is stable."""
     xp = array_module(dynamics, noise)
     if xp is np and not np.linalg.eigvals(np.nan_to_num(dynamics)).real.max() < 0:

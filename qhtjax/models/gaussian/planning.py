@@ -20,6 +20,7 @@ from qhtjax.models.gaussian.system import (
     natural_scales,
     start_status,
     system_status,
+    white_noise,
 )
 from qhtjax.models.interface import AbstractStepper, Clock
 from qhtjax.models.modulated import pin_functions
@@ -44,9 +45,15 @@ class Tables(NamedTuple):
 
 
 def plan(
-    system: LinearSystem, start: GaussianState, clock: Clock, solver: Any, dtype: Any
+    system: LinearSystem,
+    start: GaussianState,
+    clock: Clock,
+    solver: Any,
+    dtype: Any,
+    floor: Any = None,
+    unshown: int = 0,
 ) -> AbstractStepper:
-    """See `AbstractModel.plan`."""
+    """See `AbstractModel.plan`, and `World` for `floor` and `unshown`."""
     status = worst(start_status(*start), clock.check_lengths(system.array_lengths))
     if system.has_functions:
         status = worst(status, clock.check_resolution())
@@ -56,7 +63,8 @@ def plan(
     mean = combine(_divided, (start.mean, 1), (scales, 1)).astype(dtype)
     covariance = combine(_divided, (start.covariance, 2), (scales[:, None] * scales[None, :], 2))
 
-    tables, steps = _tables(scaled, covariance, clock, getattr(solver, "substeps", None), dtype)
+    substeps = getattr(solver, "substeps", None)
+    tables, steps = _tables(scaled, floor, covariance, clock, substeps, dtype)
     stock = solver is not None and not isinstance(solver, AbstractBinSolver)
     status = worst(
         status,
@@ -67,7 +75,7 @@ def plan(
         ),
         flag(Status.TOO_STIFF, tables.stiffness > LARGEST_NORM),
     )
-    common = World(scaled, clock, scales.astype(dtype), steps)
+    common = World(scaled, clock, scales.astype(dtype), steps, floor, unshown)
     if stock:
         initial = GaussianState(mean, covariance.astype(dtype))
         return StockStepper(
@@ -88,12 +96,17 @@ def _divided(value: Any, units: Any) -> Any:
 
 
 def _tables(
-    system: LinearSystem, covariance: Any, clock: Clock, substeps: int | None, dtype: Any
+    system: LinearSystem,
+    floor: Any,
+    covariance: Any,
+    clock: Clock,
+    substeps: int | None,
+    dtype: Any,
 ) -> tuple[Tables, int]:
     """The tables, and the steps a bin that functions of time were given."""
     bins, (k, n), steps = int(clock.bins), system.shape, 1
     timing = clock if system.varies else Clock(clock.dt, 1)
-    concrete = is_concrete(system, covariance, timing)
+    concrete = is_concrete(system, floor, covariance, timing)
     # Known numbers are worked in float64, which only an outermost call may switch on.
     double = concrete and not system.has_functions
     working = np.dtype(np.float64 if double else dtype)
@@ -108,7 +121,7 @@ def _tables(
     def tabulate(size: int, steps: int = 1, covariance: Any = covariance) -> Tables:
         check_size(size)
         with now(concrete), jax.enable_x64(True) if double else contextlib.nullcontext():
-            tables = compiled(_tabulate)(system, covariance, timing, size, steps, working)
+            tables = compiled(_tabulate)(system, floor, covariance, timing, size, steps, working)
         return jax.device_get(tables) if concrete else tables
 
     if system.has_functions:
@@ -151,7 +164,13 @@ def _join(windows: list[Tables]) -> Tables:
 
 
 def _tabulate(
-    system: LinearSystem, covariance: Array, clock: Clock, size: int, steps: int, dtype: np.dtype
+    system: LinearSystem,
+    floor: Any,
+    covariance: Array,
+    clock: Clock,
+    size: int,
+    steps: int,
+    dtype: np.dtype,
 ) -> Tables:
     dt, covariance, n = clock.dt.astype(dtype), covariance.astype(dtype), len(covariance)
 
@@ -161,11 +180,11 @@ def _tabulate(
         def at(fraction: Any) -> LinearSystem:
             return system.at(clock.time(bin, fraction), dtype, clock.first + bin)
 
-        checks = norm(at(0.5).dynamics * dt), system_status(at(0.5))
+        checks = norm(at(0.5).dynamics * dt), system_status(at(0.5), floor)
         if not system.has_functions:
-            return transition(at(0.5), dt), (*checks, jnp.zeros((2, 1), dtype))
-        used, other = (varying_transition(at, dt, count) for count in (steps, compared))
-        shot_noise = jnp.diag(jnp.pad(jnp.ones(len(used.covariance) - n - 1, dtype), (n, 1)))
+            return transition(at(0.5), dt, floor=floor), (*checks, jnp.zeros((2, 1), dtype))
+        used, other = (varying_transition(at, dt, count, floor) for count in (steps, compared))
+        shot_noise = jnp.pad(white_noise(floor, system.shape[0], dtype), (n, 1))
         first, second = (
             jnp.concatenate([x.mean.minus_one, x.covariance - shot_noise]) for x in (used, other)
         )

@@ -29,18 +29,29 @@ _UNROLLED = 8  # variables up to which a mean is a tuple of scalars
 
 
 class World(eqx.Module):
-    """What relates a scaled state to the user's world."""
+    """What relates a scaled state to the user's world.
+
+    Attributes:
+        floor: The strength of each current's white noise, if it is not 1.
+        unshown: How many variables at the end of the state are a detector's, and not for users.
+    """
 
     system: LinearSystem
     clock: Clock
     scales: Array
     substeps: int = eqx.field(static=True)
+    floor: Any = None
+    unshown: int = eqx.field(static=True, default=0)
+
+    @property
+    def shown(self) -> int:
+        return len(self.scales) - self.unshown
 
     def transition(self, bin: Array) -> Transition:
         dt = self.clock.dt.astype(self.scales.dtype)
         if self.system.has_functions:
-            return varying_transition(lambda fraction: self.at(bin, fraction), dt, self.substeps)
-        return transition(self.at(bin, 0.5), dt)
+            return varying_transition(lambda x: self.at(bin, x), dt, self.substeps, self.floor)
+        return transition(self.at(bin, 0.5), dt, floor=self.floor)
 
     def at(self, bin: Array, fraction: Any) -> LinearSystem:
         clock = self.clock
@@ -79,9 +90,13 @@ class AbstractGaussianStepper(AbstractStepper):
 
     @property
     def state_size(self) -> int:
-        return len(self.world.scales) * (len(self.world.scales) + 1)
+        return self.world.shown * (self.world.shown + 1)
 
     def expose(self, state: Any, edge: Array) -> GaussianState:
+        (mean, covariance), n = self.suspend(state, edge), self.world.shown
+        return GaussianState(mean[:, :n], covariance[:, :n, :n])
+
+    def suspend(self, state: Any, edge: Array) -> GaussianState:
         (mean, covariance), scales = self._moments(state, edge), self.world.scales[None]
         return GaussianState(mean * scales, covariance * scales[:, :, None] * scales[:, None, :])
 
@@ -90,7 +105,7 @@ class AbstractGaussianStepper(AbstractStepper):
         return (mean[:, None] * system.observation[None]).sum(2) + system.offset[None]
 
     def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
-        n, arrays = len(self.world.scales), [as_array(x, "An observable") for x in observables]
+        n, arrays = self.world.shown, [as_array(x, "An observable") for x in observables]
         if any(x.shape not in ((n,), (n, n)) or np.iscomplexobj(x) for x in arrays):
             raise ValueError(
                 f"Each of `observables` must be a real vector of {n} weights, or a real "

@@ -151,12 +151,19 @@ def is_covariance(matrix: Any) -> Any:
     return silent & hermitian & (xp.linalg.eigvalsh(unit)[0] >= -TOLERANCE)
 
 
-def system_status(system: LinearSystem) -> Any:
+def white_noise(floor: Any, currents: int, dtype: Any) -> Any:
+    """The covariance of the currents' noise, whose strengths are 1 unless `floor` gives them."""
+    if floor is None:
+        return np.eye(currents, dtype=dtype)
+    return array_module(floor).diag(floor).astype(dtype)
+
+
+def system_status(system: LinearSystem, floor: Any = None) -> Any:
     """Whether the matrices at one instant describe a random process."""
-    xp = array_module(system)
+    xp = array_module(system, floor)
     system = jax.tree.map(xp.asarray, system)
     noise, correlation = system.process_noise, system.noise_correlation
-    unit = xp.eye(len(correlation), dtype=correlation.dtype)
+    unit = white_noise(floor, len(correlation), correlation.dtype)
     joint = xp.block([[noise, correlation.T], [correlation, unit]])
     finite = xp.stack([xp.isfinite(field).all() for field in system]).all()
     return worst(flag(Status.NOT_FINITE, ~finite), flag(Status.BAD_NOISE, ~is_covariance(joint)))
