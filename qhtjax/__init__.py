@@ -45,6 +45,7 @@ from qhtjax.models.adaptive.detector import Adaptive
 from qhtjax.models.classical.axis import Axis
 from qhtjax.models.classical.diffusion import DiffusionModel
 from qhtjax.models.classical.markov import MarkovModel
+from qhtjax.models.detected.model import DetectedModel
 from qhtjax.models.detectors import Counter, Heterodyne, Homodyne
 from qhtjax.models.discrete.model import DiscreteModel
 from qhtjax.models.gaussian.effects import GaussianEffect
@@ -77,6 +78,7 @@ __all__ = [
     "Controller",
     "Counter",
     "Decision",
+    "DetectedModel",
     "Diagnosis",
     "DiffusionModel",
     "DiscreteModel",
