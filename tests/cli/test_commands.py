@@ -147,6 +147,7 @@ def test_simulate_writes_what_the_library_draws_and_decide_reads_it(run):
     assert ratio == approx(float(qht.log_likelihood_ratio(h0, h1, record)))
 
 
+@pytest.mark.slow
 def test_simulate_draws_time_tags_behind_a_dead_time(run):
     line = "sources.py", "tags.npz", "--hypothesis=1", "--duration=500", "--tags", "--json"
     clicks = json.loads(run("simulate", *line, "--dead-time=0.5")[1])["clicks"]

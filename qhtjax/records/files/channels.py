@@ -1,10 +1,10 @@
 """From the columns of a table to the channels of a record."""
 
-import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+import jax
 import numpy as np
 
 from qhtjax.records.calibration import Calibration
@@ -13,7 +13,7 @@ from qhtjax.records.files.options import Options
 from qhtjax.records.files.table import Binned, Block, Table, check_size, joined, listing, regrouped
 from qhtjax.records.record import LARGEST_OUTLIER, Record, bin_width
 
-_PASS = 2**22  # values that a pass over the times takes at once
+_PASS = 2**20  # values that are worked on at once
 
 
 class Channels:
@@ -45,13 +45,13 @@ class Channels:
 
     def time_step(self) -> tuple[float, int]:
         """The step of the times, which must be even, and the number of steps."""
-        bins = max(_PASS // self.width, 2)
+        bins = max(_PASS // self.width, 16)
         blocks = () if self.time is None else self._blocks([self.time], bins)
         return timing.even_step(x for (x,) in blocks)
 
     def values(self, bins: int | None = None) -> Iterator[np.ndarray]:
         """`(..., bins, channels)`. Complex columns among real ones are split into I and Q."""
-        for k, block in enumerate(self._blocks(self.columns, bins or self.table.bins)):
+        for k, block in enumerate(self._blocks(self.columns, bins)):
             if not k and not self.options.columns:
                 self._check_not_times(block)
             if not all(map(np.iscomplexobj, block)):
@@ -67,10 +67,12 @@ class Channels:
             )
         return Binned(self.dt, self._records, self.table.bins, self.width, self.table.estimated)
 
-    def _blocks(self, columns: list[int], bins: int) -> Iterator[Block]:
-        if self._loaded:
-            return iter([[self._loaded[k] for k in columns]])
-        return regrouped(self.table.blocks(columns, bins), bins)
+    def _blocks(self, columns: list[int], bins: int | None) -> Iterator[Block]:
+        if not self._loaded:
+            assert bins is not None
+            return regrouped(self.table.blocks(columns, bins), bins)
+        whole = [self._loaded[k] for k in columns]
+        return regrouped([whole], bins or whole[0].shape[-1])
 
     def _check_not_times(self, block: Block) -> None:
         for column, values in zip(self.columns[:64], block, strict=False):
@@ -81,8 +83,17 @@ class Channels:
                 )
 
     def _records(self, dt: float, bins: int | None) -> Iterator[Record]:
-        for first, values in zip(itertools.count(0, bins or 0), self.values(bins)):
-            yield _record(values, self._kinds(values), dt, first, self.options)
+        """A whole record is converted in parts too, which keeps the temporary arrays small."""
+        size, start = bins or max(_PASS // self.width, 16), self.options.start or 0.0
+        parts: Iterable[dict[str, Any]] = (
+            _fields(values, self._kinds(values), dt, k * size, self.options)
+            for k, values in enumerate(self.values(size))
+        )
+        if bins is None:
+            axis = len(self.table.batch_shape)
+            parts = [jax.tree.map(lambda *each: np.concatenate(each, axis), *parts)]
+        for k, fields in enumerate(parts):
+            yield Record(dt=dt, start=start + k * size * dt, **fields)
 
     def _kinds(self, values: np.ndarray) -> list[str]:
         count, kinds = values.shape[-1] * (1 + _is_iq(values)), self.options.kinds or "current"
@@ -99,9 +110,11 @@ def _is_iq(values: np.ndarray) -> bool:
     return values.dtype.kind == "c"
 
 
-def _record(
+def _fields(
     values: np.ndarray, kinds: list[str], dt: float, first: int, options: Options
-) -> Record:
+) -> dict[str, Any]:
+    """The arrays of a `Record`, from the values of the bins from `first` on."""
+
     def require(valid: np.ndarray, part: np.ndarray, expected: str) -> None:
         if not valid.all():
             *trial, row, _ = at = np.unravel_index(valid.argmin(), valid.shape)
@@ -110,7 +123,7 @@ def _record(
                 f"Bin {first + row + 1:,}{of} holds {part[at]:g}, which is {expected}."
             )
 
-    fields: dict[str, Any] = {"dt": dt, "start": (options.start or 0.0) + first * dt}
+    fields: dict[str, Any] = {}
     if values.dtype.kind == "b":
         values = values.astype(np.int32)
     if options.gaps:
@@ -129,7 +142,7 @@ def _record(
         fields[name] = counts.astype(np.int32)
     if not is_current.any():
         options.refuse("a record with no currents", "calibration")
-        return Record(**fields)
+        return fields
     if options.values is None:
         raise ValueError(
             'Say what the currents are: set `values` to "increments" if each is dY over its bin, '
@@ -139,4 +152,6 @@ def _record(
         limit = LARGEST_OUTLIER * dt ** (0.5 if options.values == "increments" else -0.5)
         fix = "far beyond unit noise. Check `values` and `dt`, or give a `calibration`"
         require(abs(values) <= np.float64(limit), values, fix)
-    return (options.calibration or Calibration()).record(**{options.values: values}, **fields)
+    raw: dict[str, Any] = {options.values: values, "gaps": fields.get("gaps")}
+    calibration = options.calibration or Calibration()
+    return fields | {"increments": calibration.record(dt=dt, **raw).increments}

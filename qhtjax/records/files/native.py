@@ -41,14 +41,14 @@ def write_record(
     if not isinstance(record, Record | TimeTags) or not is_concrete(record):
         raise ValueError("`record` must be a `Record` or `TimeTags`, written outside `jit`.")
     if isinstance(record, TimeTags):
-        names = "ticks", "channels", "duration", "resolution", "start", "dead_time"
+        names: tuple[str, ...] = "ticks", "channels", "duration", "resolution", "start", "dead_time"
         fields = {name: getattr(record, name) for name in names} | {"earlier": record.earlier.whole}
     else:
         names = "dt", "start", *_PARTS, "gaps", "lengths"
         fields = {name: getattr(record, name) for name in names}
         if np.any(record.status()):
             raise ValueError("The record holds values that no detector gives, such as NaN.")
-    arrays = {name: np.asarray(x, order="C") for name, x in fields.items() if x is not None}
+    arrays: Any = {name: np.asarray(x, order="C") for name, x in fields.items() if x is not None}
     with atomic_file(path, overwrite=overwrite) as file:
         np.savez(file, **{MARK: np.array(VERSION)} | arrays)
 

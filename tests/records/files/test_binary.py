@@ -1,4 +1,5 @@
 import sys
+import tracemalloc
 
 import h5py
 import numpy as np
@@ -123,6 +124,28 @@ def test_codes_are_calibrated_and_rebinned(tmp_path):
     pieces = qht.read_pieces(path, bins=1, **options)
     assert [(x.start, x.increments.item()) for x in pieces] == [(3, 0.5), (4, 0.375)]
     assert record.dt == pieces.dt == 1
+
+
+def test_memory_is_thrice_the_record_or_else_that_of_a_piece(tmp_path, monkeypatch):
+    def peak(work):
+        tracemalloc.start()
+        work()
+        most = tracemalloc.get_traced_memory()[1]
+        tracemalloc.stop()
+        return most
+
+    monkeypatch.setattr("qhtjax.records.files.channels._PASS", 10_000)
+    values = np.random.default_rng(0).normal(size=(2, 250_000, 1))
+    values[1, 123_456] = np.nan
+    np.save(path := tmp_path / "long.npy", values)
+    options = OPTIONS | {"gaps": True}
+    record = qht.read_record(path, **options)
+    assert_array_equal(np.where(record.gaps[..., None], np.nan, record.increments), values)
+    assert peak(lambda: qht.read_record(path, **options)) < 3.5 * values.nbytes
+    pieces = qht.read_pieces(path, bins=5000, **options)
+    assert peak(lambda: sum(x.bins for x in pieces)) < values.nbytes / 4
+    with pytest.raises(ValueError, match="Bin 123,457 of trial 1 holds nan"):
+        qht.read_record(path, **OPTIONS)
 
 
 class Trap:
