@@ -21,7 +21,9 @@ from qhtjax.decision.sequential.records import (
     sequential_test,
 )
 from qhtjax.decision.sequential.rule import SequentialDecision
+from qhtjax.design.descent import Optimum, optimise
 from qhtjax.design.ensembles import Ensemble, find_ensembles
+from qhtjax.design.measurement import design_measurement
 from qhtjax.design.oscillators import OscillatorFit, ensemble_residual, fit_oscillators
 from qhtjax.inference.diagnostics.diagnose import diagnose
 from qhtjax.inference.diagnostics.result import Diagnosis
@@ -103,6 +105,7 @@ __all__ = [
     "MarkovModel",
     "MixtureModel",
     "Modulated",
+    "Optimum",
     "OscillatorFit",
     "PastProbabilities",
     "QuantumLimit",
@@ -128,6 +131,7 @@ __all__ = [
     "chernoff",
     "confusion_matrix",
     "decide",
+    "design_measurement",
     "diagnose",
     "ensemble_residual",
     "error_probabilities",
@@ -149,6 +153,7 @@ __all__ = [
     "measuring_time",
     "neyman_pearson_threshold",
     "operators",
+    "optimise",
     "past_probabilities",
     "posterior",
     "purity",
