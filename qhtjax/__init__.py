@@ -27,6 +27,7 @@ from qhtjax.design.measurement import design_measurement
 from qhtjax.design.oscillators import OscillatorFit, ensemble_residual, fit_oscillators
 from qhtjax.inference.diagnostics.diagnose import diagnose
 from qhtjax.inference.diagnostics.result import Diagnosis
+from qhtjax.inference.expectation import expectation
 from qhtjax.inference.filtering import Filtered, filter, log_likelihood
 from qhtjax.inference.fitting.fit import fit
 from qhtjax.inference.fitting.result import Fit
@@ -136,6 +137,7 @@ __all__ = [
     "ensemble_residual",
     "error_probabilities",
     "exact_error_probabilities",
+    "expectation",
     "filter",
     "filter_wavefunctions",
     "find_ensembles",

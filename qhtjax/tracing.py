@@ -13,6 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.tensors import copy_of_tensor, is_tensor
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -39,6 +41,8 @@ def array_module(*trees: Any) -> ModuleType:
 
 def as_numbers(value: Any, name: str) -> Any:
     """`value` as a numeric array of its own, which is concrete if `value` is."""
+    if is_tensor(value):
+        value = copy_of_tensor(value)
     try:
         array = value if isinstance(value, Array) else array_module(value).array(value)
     except (TypeError, ValueError) as error:
@@ -178,6 +182,11 @@ def is_differentiated(value: Array) -> Array:
 @is_differentiated.defjvp
 def _while_differentiated(primals: Any, tangents: Any) -> tuple[Array, Array]:
     return jnp.ones(()), jnp.zeros(())
+
+
+def held(tree: T) -> T:
+    """`tree` with no derivative. What is concrete stays so."""
+    return jax.tree.map(lambda x: x if is_concrete(x) else jax.lax.stop_gradient(x), tree)
 
 
 class RealLeaves(eqx.Module):

@@ -129,6 +129,7 @@ def approx(expected, **tolerance):
 def assert_mean(samples, expected, sigmas=4.0, bias=1e-12):
     """The mean over the first axis agrees within `sigmas` standard errors, plus a stated bias."""
     samples = np.asarray(samples)
+    assert np.isfinite(samples).all()  # NumPy's comparison lets NaN pass
     error = samples.std(0) / np.sqrt(len(samples))
     np.testing.assert_array_less(abs(samples.mean(0) - expected), sigmas * error + bias)
 

@@ -12,8 +12,8 @@ PAGES = [
     for p in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")))
     if "```python" in p.read_text("utf-8")
 ]
-LAYERS = ["operators", "tracing", "status", "records", "solvers", "models", "engine", "inference"]
-LAYERS += ["decision", "design", "scenarios", "plot", "cli"]
+LAYERS = ["operators", "tensors", "tracing", "status", "records", "solvers", "models", "engine"]
+LAYERS += ["inference", "decision", "design", "learning", "scenarios", "plot", "cli"]
 
 
 @pytest.mark.slow

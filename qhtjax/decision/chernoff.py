@@ -1,5 +1,6 @@
 """The moment function of ln Λ, and the bounds that it sets on the errors."""
 
+import dataclasses
 import math
 from typing import Any
 
@@ -13,8 +14,10 @@ from qhtjax.decision.errors import check_threshold, is_zero
 from qhtjax.decision.minimum import minimise, parabola, stencil
 from qhtjax.decision.moments import Moment, Pair, gaussian_pair
 from qhtjax.decision.tilted_moments import Least, late_span, sample_least, sample_moments
-from qhtjax.decision.weighted import check_confidence, is_exact, plan_sampler
-from qhtjax.engine.estimates import Estimate
+from qhtjax.decision.weighted import is_exact, plan_sampler
+from qhtjax.engine.estimates import Estimate, check_confidence, guard_error_bars
+from qhtjax.engine.scores import score
+from qhtjax.engine.undefined import with_undefined_derivative
 from qhtjax.inference.linear import Precision
 from qhtjax.models.interface import AbstractModel
 from qhtjax.status import Status, conclude, flag, worst
@@ -96,7 +99,7 @@ def log_moment(
             h0, h1, key=key, dt=dt, duration=duration, trajectories=trajectories, **options
         )
         estimate, found = sample_moments(sampler, key, s, confidence)
-        return conclude(estimate, worst(status, found), throw)
+        return guard_error_bars(conclude(estimate, worst(status, found), throw))
     with gaussian_pair(h0, h1, duration, "log_moment", s) as (pair, status, precision):
         value, found = compiled(_log_moment)(pair, array_module(s).asarray(s, precision.working))
         value = finish(precision, value, worst(status, found), throw)
@@ -147,7 +150,14 @@ def chernoff(
         threshold = array_module(threshold).asarray(threshold, least.s.dtype)
         span = late_span(sampler, dt)
         bounds, trusted = compiled(_sampled)(least, growth, bound, threshold, span)
-        return conclude(bounds, worst(status, valid, found, other, trusted), throw)
+        bounds = conclude(bounds, worst(status, valid, found, other, trusted), throw)
+        bars = {
+            name: getattr(bounds, name) for name in ("exponent_error", "rate_error", "bound_error")
+        }
+        return dataclasses.replace(
+            bounds,
+            **{name: with_undefined_derivative(x, bounds.exponent) for name, x in bars.items()},
+        )
     with gaussian_pair(h0, h1, duration, "chernoff", threshold) as (pair, status, precision):
         threshold = array_module(threshold).asarray(threshold, precision.working)
         bounds, found = compiled(_chernoff)(pair, threshold)
@@ -157,7 +167,8 @@ def chernoff(
 def _sampled(
     least: Least, growth: Least, bound: Least, threshold: Array, span: Array
 ) -> tuple[Chernoff, Array]:
-    exponent, rate = jnp.maximum(-least.value, 0), -growth.value / span
+    exponent = jnp.where(least.value < 0, -least.value, score(-least.value))
+    rate = -growth.value / span
     errors = least.error, growth.error / span, bound.error
     bounds = Chernoff(least.s, exponent, rate, *_bounds(bound.value, threshold), *errors)
     return bounds, flag(

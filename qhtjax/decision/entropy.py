@@ -11,14 +11,13 @@ from qhtjax.decision.chernoff import certain, finish
 from qhtjax.decision.moments import Pair, gaussian_pair
 from qhtjax.decision.tilted_moments import late_span
 from qhtjax.decision.weighted import (
-    check_confidence,
     is_exact,
     is_trusted,
     log_mean,
     plan_sampler,
     with_interval,
 )
-from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.estimates import Estimate, check_confidence, guard_error_bars
 from qhtjax.engine.resampling import log_sum, normalise
 from qhtjax.engine.tilted.cloud import Cloud
 from qhtjax.engine.tilted.pilot import Aim
@@ -87,7 +86,7 @@ def relative_entropy(
         status = worst(status, found, flag(Status.DEGENERATE_WEIGHTS, ~trusted))
         sides.append(side)
     totals, rates = zip(*sides, strict=True)
-    return conclude(RelativeEntropy(*totals, *rates), status, throw)
+    return guard_error_bars(conclude(RelativeEntropy(*totals, *rates), status, throw))
 
 
 def _exact(pair: Pair) -> tuple[tuple, Array]:

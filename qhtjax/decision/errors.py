@@ -11,22 +11,30 @@ from jax import Array
 
 from qhtjax.decision.estimates import proportion, weighted_sum
 from qhtjax.decision.rare import rare_errors, threshold_for
-from qhtjax.decision.weighted import check_confidence, default_spacing, sampler_of
+from qhtjax.decision.slopes import with_slopes
+from qhtjax.decision.weighted import default_spacing, sampler_of
 from qhtjax.engine.chunks import progress_bar
-from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.estimates import Estimate, check_confidence, guard_error_bars
+from qhtjax.engine.histograms import DirectRecords, TiltedRecords
 from qhtjax.engine.kernel import choose_backend
 from qhtjax.engine.monte_carlo import Tally, Test, count_errors
-from qhtjax.engine.noise import check_key
+from qhtjax.engine.noise import check_key, check_trajectories
+from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
+from qhtjax.inference.scoring import plan_scoring
+from qhtjax.models.edges import edge_status
 from qhtjax.models.interface import AbstractModel, Clock, check_testable
 from qhtjax.status import Status, conclude, enforce, flag, python_integer, python_number, worst
-from qhtjax.tracing import array_module, as_inexact, is_concrete, run_once
-
-MOST_TRAJECTORIES = 2**40
+from qhtjax.tracing import array_module, as_inexact, held, is_concrete, run_once
 
 # Steps of 1.4% in |ln Λ| from 1e-2 to 1e4, so that one grid suits any strength of evidence.
 _ROC_THRESHOLDS = 1e-2 * np.sinh(np.linspace(-1, 1, 2047) * np.arcsinh(1e6))
+_FIXED_FALSE_ALARM = (
+    "The threshold that `false_alarm` finds has no derivative. Pass it as `log_threshold`, and "
+    "differentiate `miss + exp(log_threshold)·false_alarm`, whose derivative is that of the miss "
+    "at a fixed rate of false alarms."
+)
 
 
 class RocCurve(eqx.Module):
@@ -87,7 +95,8 @@ def error_probabilities(
     """Estimate the errors of the test that decides for h1 when `ln Λ ≥ log_threshold`.
 
     Each hypothesis is simulated while both filters run. No record is stored, so memory does not
-    grow with the bins or the trajectories, and the chunks change results only by rounding.
+    grow with the bins or the trajectories, and the chunks change results only by rounding. Every
+    `.value` has a derivative, by the models and by the thresholds.
 
     Args:
         trajectories: How many to simulate for each hypothesis.
@@ -115,11 +124,7 @@ def error_probabilities(
     _check_sampler(sampler, backend, chunk_size, false_alarm, log_threshold)
     rate = None if false_alarm is None else check_false_alarm(false_alarm)
     confidence = check_confidence(confidence)
-    count = python_integer(trajectories, "trajectories")
-    if count > MOST_TRAJECTORIES:
-        raise ValueError(
-            f"`trajectories` is {count:.3g}, and the limit is {MOST_TRAJECTORIES:.3g}."
-        )
+    count = check_trajectories(trajectories)
     chunk = None if chunk_size is None else python_integer(chunk_size, "chunk_size")
     clock = Clock.covering(duration, dt)
     schedule = schedule_for(
@@ -133,25 +138,32 @@ def error_probabilities(
     if throw and is_concrete(valid):
         enforce(None, valid)
 
+    fixed, limits = held((steppers, test))
     if sampler == "direct":
         options: dict[str, Any] = {"chunk": chunk, "backend": backend, "throw": throw}
-        with progress_bar(2 * count, progress and on_host(steppers, key, test)) as bar:
+        with progress_bar(2 * count, progress and on_host(fixed, key, limits)) as bar:
             tallies = [
-                count_errors(steppers, truth, schedule, key, test, count, progress=bar, **options)
+                count_errors(fixed, truth, schedule, key, limits, count, progress=bar, **options)
                 for truth in (0, 1)
             ]
-        status = worst(planned, valid, *(tally.status for tally in tallies))
+        filters, drawers, edge = plan_scoring([h0, h1], steppers, clock, solver)
+        status = worst(planned, valid, edge, *(tally.status for tally in tallies))
         trials = np.array(count, steppers[0].dtype)
-        estimates = run_once(_estimate, tallies, test, trials, confidence)
+        estimates = run_once(_estimate, tallies, limits, trials, confidence)
+        sampling: Any = DirectRecords(filters, drawers, key, schedule, count)
     else:
-        tilted = sampler_of(h0, steppers, schedule, count, progress)
+        tilted = sampler_of(h0, fixed, schedule, count, progress)
         if rate is not None:
+            steppers = without_derivative(steppers, _FIXED_FALSE_ALARM)
             search, key = jax.random.split(key)
             threshold, found = threshold_for(tilted, search, rate, confidence)
-            test, valid = Test(threshold, test.others), worst(valid, found)
-        estimates, found = rare_errors(tilted, key, test, confidence)
-        status = worst(planned, valid, found)
-    final, by_time, by_threshold = conclude(estimates, status, throw)
+            test, limits = (each._replace(log_threshold=threshold) for each in (test, limits))
+            valid = worst(valid, found)
+        estimates, tilt, found = rare_errors(tilted, key, limits, confidence)
+        status = worst(planned, valid, found, edge_status((h0, h1), counters=True))
+        sampling = TiltedRecords(steppers, key, tilt, tilted)
+    estimates = with_slopes(estimates, sampling, test)
+    final, by_time, by_threshold = guard_error_bars(conclude(estimates, status, throw))
     return ErrorProbabilities(
         *final,
         roc=RocCurve(test.others, *by_threshold),

@@ -14,7 +14,7 @@ from qhtjax.engine.monte_carlo import Test
 from qhtjax.engine.resampling import log_histogram, log_sum
 from qhtjax.engine.tilted.cloud import PLAIN_SHARE, Cloud
 from qhtjax.engine.tilted.pilot import Aim
-from qhtjax.engine.tilted.population import Population
+from qhtjax.engine.tilted.population import Population, Tilt
 from qhtjax.engine.tilted.sampler import Sampler
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import compiled
@@ -36,11 +36,13 @@ class _Chance(NamedTuple):
     bound: Array
 
 
-def rare_errors(sampler: Sampler, key: Array, test: Test, confidence: float) -> tuple[Any, Array]:
-    """The final errors, those over time and those on the ROC curve, and their `Status`."""
-    found, _, status = sampler.run(key, Aim(test.log_threshold))
+def rare_errors(
+    sampler: Sampler, key: Array, test: Test, confidence: float
+) -> tuple[Any, Tilt, Array]:
+    """The errors at the end, over time and on the ROC curve; the tilt; and the `Status`."""
+    found, tilt, status = sampler.run(key, Aim(test.log_threshold))
     estimates, trusted = compiled(_estimate)(found, test, confidence)
-    return estimates, worst(status, flag(Status.DEGENERATE_WEIGHTS, ~trusted))
+    return estimates, tilt, worst(status, flag(Status.DEGENERATE_WEIGHTS, ~trusted))
 
 
 def threshold_for(

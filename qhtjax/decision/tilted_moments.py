@@ -10,13 +10,14 @@ from jax import Array
 from qhtjax.decision.weighted import is_trusted, log_mean, standard_error, with_interval
 from qhtjax.engine.estimates import Estimate
 from qhtjax.engine.resampling import log_sum, normalise
+from qhtjax.engine.scores import score
 from qhtjax.engine.tilted.cloud import Cloud
 from qhtjax.engine.tilted.pilot import Aim, bisect
 from qhtjax.engine.tilted.population import Population, halfway
 from qhtjax.engine.tilted.sampler import Sampler
 from qhtjax.engine.tuning import on_host
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import compiled
+from qhtjax.tracing import compiled, held
 
 _STEEPER = 1.5  # over the standard deviation of ln Λ
 
@@ -43,7 +44,7 @@ def sample_moments(
 
     def one(s: Any) -> tuple[Estimate, Array]:
         found, tilt, status = sampler.run(key, Aim(0.0, s, s))
-        estimate, trusted = compiled(_moment)(found.final, tilt.s, confidence)
+        estimate, trusted = compiled(_moment)(found.final, s.astype(tilt.s.dtype), confidence)
         return estimate, worst(status, flag(Status.DEGENERATE_WEIGHTS, ~trusted))
 
     if on_host(sampler.steppers, key, s) and s.size:
@@ -54,13 +55,23 @@ def sample_moments(
 
 
 def _moment(cloud: Cloud, s: Array, confidence: float) -> tuple[Estimate, Array]:
-    value, deviations = log_mean(log_sum(cloud.tilted(s)))
+    value, deviations = _log_moment(cloud, s)
     forbidden = log_sum(cloud.logs[:, 0], ~cloud.alive).max() > -jnp.inf
     known = (s == 0) | ((s < 0) & forbidden)
-    value = jnp.where(known, jnp.where(s == 0, 0, jnp.inf), value)
+    value = jnp.where(known, jnp.where(s == 0, score(value), jnp.inf), value)
     deviations = jnp.where(known, 0, deviations)
-    trusted = is_trusted(deviations) & (value > -jnp.inf) & _has_light_tail(cloud, s)
+    trusted = is_trusted(deviations) & (value > -jnp.inf) & _has_light_tail(*held((cloud, s)))
     return with_interval(value, deviations, confidence), known | trusted
+
+
+def _log_moment(cloud: Cloud, s: Array) -> tuple[Array, Array]:
+    """μ(s), and each population's relative deviation from its exponential."""
+    value, deviations = log_mean(log_sum(cloud.tilted(s)))
+    # Each hypothesis has the total weight 1, whose sampled derivative is therefore noise. The more
+    # the hypotheses overlap, the more of that noise is also in the derivative of μ.
+    noise = score(log_mean(log_sum(cloud.logs))[0])
+    overlap, s = held((jnp.exp(-abs(value)), s))
+    return value - overlap * ((1 - s) * noise[0] + s * noise[1]), deviations
 
 
 def _has_light_tail(cloud: Cloud, s: Array) -> Array:
@@ -77,7 +88,8 @@ def _has_light_tail(cloud: Cloud, s: Array) -> Array:
 def sample_least(sampler: Sampler, key: Array, threshold: Any) -> tuple[Least, Least, Array]:
     """The least `μ(s) - s·threshold`, the least late growth of μ, and the sampler's `Status`."""
     found, tilt, status = sampler.run(key, Aim(threshold, 0.0, 1.0))
-    least, growth = compiled(_both_least)(found, tilt.threshold)
+    limited = tilt.threshold + score(jnp.asarray(threshold, tilt.threshold.dtype))
+    least, growth = compiled(_both_least)(found, limited)
     return least, growth, status
 
 
@@ -89,14 +101,18 @@ def _least(cloud: Cloud, earlier: Cloud | None, threshold: Array) -> Least:
     def slope(cloud: Cloud, s: Array) -> Array:
         return normalise(cloud.tilted(s).ravel())[0] @ cloud.finite_evidence.ravel()
 
-    def is_falling(s: Array) -> Array:
-        return slope(cloud, s) - (0 if earlier is None else slope(earlier, s)) < threshold
+    def rise(s: Array) -> Array:
+        return slope(cloud, s) - (0 if earlier is None else slope(earlier, s)) - threshold
 
-    s = bisect(is_falling, jnp.zeros_like(threshold), jnp.ones_like(threshold))
+    s = bisect(lambda s: held(rise(s)) < 0, jnp.zeros_like(threshold), jnp.ones_like(threshold))
     s = jnp.where((cloud.finite_evidence == 0).all() & (threshold == 0), 0.5, s)
-    value, deviations = log_mean(log_sum(cloud.tilted(s)))
+    # A Newton step of length zero carries the implicit derivative of s.
+    residue, curvature = jax.jvp(rise, (s,), (jnp.ones_like(s),))
+    inside = (abs(residue) < 1e-3 * curvature) & (s > 1e-5) & (s < 1)
+    s -= jnp.where(inside, score(residue) / held(jnp.where(inside, curvature, 1)), 0)
+    value, deviations = _log_moment(cloud, s)
     trusted = is_trusted(deviations) & (value > -jnp.inf)
     if earlier is not None:
-        before, shared = log_mean(log_sum(earlier.tilted(s)))
+        before, shared = _log_moment(earlier, s)
         value, deviations = value - before, deviations - shared
     return Least(s, value - s * threshold, standard_error(deviations), trusted)

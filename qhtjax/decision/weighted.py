@@ -13,17 +13,13 @@ from qhtjax.engine.noise import check_key
 from qhtjax.engine.resampling import normalise
 from qhtjax.engine.tilted.sampler import Sampler
 from qhtjax.inference.preparation import plan_all, schedule_for
+from qhtjax.models.edges import edge_status
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel, Clock, check_testable
-from qhtjax.status import python_integer, python_number
+from qhtjax.status import python_integer, worst
+from qhtjax.tracing import held
 
 _MOST_SCATTER = 0.7  # of 32 populations, relative to their mean: beyond it their tail is unseen
-
-
-def check_confidence(confidence: Any) -> float:
-    if python_number(confidence, "confidence") >= 1:
-        raise ValueError(f"`confidence` must lie between 0 and 1, not {confidence}.")
-    return float(confidence)
 
 
 def default_spacing(bins: int) -> int:
@@ -70,6 +66,7 @@ def plan_sampler(
     count, clock = python_integer(trajectories, "trajectories"), Clock.covering(duration, dt)
     schedule = schedule_for(clock, default_spacing(int(clock.bins)))
     steppers, status = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
+    status = worst(status, edge_status((h0, h1), counters=True))
     return sampler_of(h0, steppers, schedule, count, progress), status
 
 
@@ -82,7 +79,7 @@ def log_mean(logs: Array) -> tuple[Array, Array]:
 
 def standard_error(deviations: Array) -> Array:
     """Of a mean over populations, given their `deviations` from it."""
-    return jnp.sqrt((deviations**2).sum(0) / math.perm(len(deviations), 2))
+    return jnp.sqrt((held(deviations) ** 2).sum(0) / math.perm(len(deviations), 2))
 
 
 def is_trusted(deviations: Array) -> Array:

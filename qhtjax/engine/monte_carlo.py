@@ -3,7 +3,6 @@
 import functools
 from typing import Any, NamedTuple
 
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -17,13 +16,6 @@ from qhtjax.engine.loop import Draw, Schedule, Steppers, Tracks, sweep
 from qhtjax.engine.noise import Count, Words, trajectory_keys
 from qhtjax.engine.tuning import as_one_routine, call, on_host
 from qhtjax.status import Status, enforce, flag, worst
-from qhtjax.tracing import forbid_derivative
-
-_NO_DERIVATIVE = (
-    "A derivative through the threshold on ln Λ would be a wrong zero, so error probabilities "
-    "cannot be differentiated. Use finite differences with one key, or differentiate "
-    "`log_likelihood_ratio` on simulated records."
-)
 
 
 class Tally(NamedTuple):
@@ -39,7 +31,7 @@ class Tally(NamedTuple):
     status: Array
 
 
-class Test(eqx.Module):
+class Test(NamedTuple):
     """Thresholds on ln Λ: the main one, and ascending others for the ROC curve."""
 
     log_threshold: Array
@@ -113,11 +105,10 @@ def _run_chunk(
         indices = first.plus(jnp.arange(tile, dtype=np.uint32))
         ratios, status = log_ratios(steppers, schedule, trajectory_keys(key, truth, indices))
         ratios = jnp.where(truth == 1, ratios, -ratios)
-        ratios, thresholds = forbid_derivative((ratios, test), _NO_DERIVATIVE)
         counted = indices.below(stop)
-        wrong = ((ratios >= thresholds.log_threshold) != (truth == 1)) & counted[None]
+        wrong = ((ratios >= test.log_threshold) != (truth == 1)) & counted[None]
         # Entry k of `misses` counts the trajectories that end below threshold k.
-        passed = jnp.searchsorted(thresholds.others, ratios[-1], side="right")
+        passed = jnp.searchsorted(test.others, ratios[-1], side="right")
         histogram = (
             jnp.zeros(len(test.others) + 1, jnp.int32).at[passed].add(counted.astype(jnp.int32))
         )

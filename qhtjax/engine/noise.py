@@ -14,9 +14,12 @@ from jax import Array
 
 from qhtjax.models.interface import NoiseShape
 from qhtjax.solvers.bin_map import Noise
+from qhtjax.status import python_integer
 from qhtjax.tracing import once, sqrt
 
 Words = tuple[Array, Array]
+
+MOST_TRAJECTORIES = 2**40
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
 _FIRST = np.uint32(0)
@@ -63,6 +66,13 @@ def check_key(key: Any) -> None:
     typed = dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key)
     if not (typed and shape == () or dtype == np.uint32 and shape == (2,)):
         raise ValueError("`key` must be one JAX key, such as `jax.random.key(0)`.")
+
+
+def check_trajectories(trajectories: Any, least: int = 1, most: int = MOST_TRAJECTORIES) -> int:
+    count = python_integer(trajectories, "trajectories", least=least)
+    if count > most:
+        raise ValueError(f"`trajectories` is {count:.3g}, and the limit is {most:.3g}.")
+    return count
 
 
 def trajectory_keys(key: Array, hypothesis: Any, trajectories: Count) -> Words:

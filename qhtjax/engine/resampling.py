@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from qhtjax.tracing import forbid_derivative
+from qhtjax.tracing import forbid_derivative, held
 
 
 def systematic(weights: Array, key: Array) -> Array:
@@ -31,10 +31,11 @@ def without_derivative(tree: Any, message: str) -> Any:
 
 def normalise(logs: Array) -> tuple[Array, Array]:
     """Weights that sum to 1 along the last axis, or are all 0, and the log of their former sum."""
-    top = jnp.maximum(logs.max(-1, keepdims=True), jnp.finfo(logs.dtype).min)
+    top = jnp.maximum(held(logs).max(-1, keepdims=True), jnp.finfo(logs.dtype).min)
     weights = jnp.exp(logs - top)
     total = weights.sum(-1, keepdims=True)
-    return weights / jnp.where(total > 0, total, 1), (top + jnp.log(total))[..., 0]
+    empty, total = total == 0, jnp.where(total == 0, 1, total)
+    return weights / total, jnp.where(empty, -jnp.inf, top + jnp.log(total))[..., 0]
 
 
 def log_sum(logs: Array, where: Any = True) -> Array:

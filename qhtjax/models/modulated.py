@@ -1,6 +1,5 @@
 """Operators as users give them, and coefficients that depend on time."""
 
-import hashlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +10,7 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
+from qhtjax.models.lifted import Lifted, fingerprint
 from qhtjax.solvers.formats import dense, from_column_bands, from_scipy
 from qhtjax.solvers.sparse import AbstractOperator
 from qhtjax.tracing import as_inexact, complex_dtype, is_concrete
@@ -98,14 +98,13 @@ def sample(coefficient: Any, time: Any, bin: Any, dtype: Any) -> Array:
 
 
 class Pinned(eqx.Module):
-    """A Python function of time, with what it closes over made visible to JAX.
+    """A Python function of time, with the present values of what it closes over.
 
     Compiled code is cached by the function's identity. Without the `fingerprint`, a function that
     reads a global variable would keep its first value.
     """
 
     function: Callable
-    tracers: list[Array]
     fingerprint: Any = eqx.field(static=True)
 
     def __call__(self, time: Any) -> Any:
@@ -117,27 +116,19 @@ class AbstractComposite(eqx.Module):
 
 
 def pin_functions(tree: Any) -> Any:
-    """`tree` with each plain function of time `Pinned` as it is now."""
+    """`tree` with each plain function of time `Pinned` as it is now, or `Lifted` if traced."""
 
     def pin(node: Any) -> Any:
         if isinstance(node, AbstractComposite):
             return eqx.tree_at(lambda each: each.values, node, replace_fn=pin_functions)
         if not callable(node) or not jax.tree_util.all_leaves([node]):
             return node
-        traced = jax.make_jaxpr(lambda time: node(time))(0.0)
-        if tracers := [value for value in traced.consts if not is_concrete(value)]:
-            return Pinned(node, tracers, object())
-        digest = hashlib.sha256(str(traced).encode())
-        for value in traced.consts:
-            digest.update(_bytes(value))
-        return Pinned(node, [], digest.digest())
+        lifted = Lifted.of(lambda time: jnp.asarray(node(time)), 0.0)
+        if not is_concrete(lifted):
+            return lifted
+        return Pinned(node, fingerprint(lifted.jaxpr, lifted.values))
 
     return jax.tree.map(pin, tree, is_leaf=callable)
-
-
-def _bytes(value: Any) -> bytes:
-    is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-    return np.asarray(jax.random.key_data(value) if is_key else value).tobytes()
 
 
 class AbstractOperatorSum(eqx.Module):

@@ -42,7 +42,7 @@ class Cloud(NamedTuple):
 
     def tilted(self, s: Array) -> Array:
         """The logs of weights whose sum estimates `exp μ(s)`, without the forbidden records."""
-        return jnp.where(self.alive, self.logs[..., 0, :] + s * self.evidence, -jnp.inf)
+        return jnp.where(self.alive, self.logs[..., 0, :] + s * self.finite_evidence, -jnp.inf)
 
     def mean_evidence(self, weights: Array) -> Array:
         return (weights * self.finite_evidence).sum(-1)

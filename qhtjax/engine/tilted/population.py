@@ -1,6 +1,7 @@
 """One population of weighted records, which is resampled as evidence builds up."""
 
-from typing import NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,10 +11,12 @@ from jax import Array
 from qhtjax.engine.loop import LogSum, Steppers
 from qhtjax.engine.noise import Count, trajectory_keys
 from qhtjax.engine.resampling import log_sum, systematic
+from qhtjax.engine.scans import recomputed, while_loop
 from qhtjax.engine.tilted.cloud import Cloud, chance_of_h1, fitness
 from qhtjax.engine.tilted.stride import log_weights, run_stride
 from qhtjax.engine.tuning import as_one_routine
 from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import held
 
 LEAP = 4.0  # in ln Λ: a stride that gains more has jumped over the values between
 _RESAMPLE_AFTER = 3.0  # of `strain`
@@ -75,10 +78,30 @@ def halfway(edges: np.ndarray | Array) -> int:
     return (len(edges) - 1) // 2
 
 
+class Reversal(NamedTuple):
+    """Asks for a run whose clouds have derivatives: the records are held, and their weights move.
+
+    Attributes:
+        longest: The most bins between two edges.
+        observe: Takes the place of `Cloud.sides`.
+    """
+
+    longest: int
+    observe: Callable[[Cloud, Array], Any] = Cloud.sides
+
+
 def run_population(
-    steppers: Steppers, edges: Array, key: Array, tilt: Tilt, lanes: int, number: Array, tuned: bool
+    steppers: Steppers,
+    edges: Array,
+    key: Array,
+    tilt: Tilt,
+    lanes: int,
+    number: Array,
+    reversal: Reversal | None,
+    tuned: bool,
 ) -> Population:
     """Run the population with this `number` through the bins up to the last of `edges`."""
+    longest, observe = reversal or (None, Cloud.sides)
     dtype = steppers[0].dtype
     members = Count(jnp.full(lanes, number, np.uint32), jnp.arange(lanes, dtype=np.uint32))
     keys = trajectory_keys(key, _STREAM, members)
@@ -88,7 +111,7 @@ def run_population(
 
     def resample(run: _Run) -> _Run:
         cloud = run.lanes
-        chances, shares = fitness(cloud, run.extremes, tilt.s, tilt.threshold)
+        chances, shares = fitness(held(cloud), run.extremes, tilt.s, tilt.threshold)
         parents = systematic(chances, jax.random.fold_in(resampling_key, run.bin))
         logs = jnp.where(cloud.alive[None], run.logs - jnp.log(lanes * chances)[None], -jnp.inf)
         inherited = {"states": run.states, "evidence": run.evidence, "extremes": run.extremes}
@@ -101,26 +124,26 @@ def run_population(
 
     def step(run: _Run, edge: Array) -> _Run:
         run = jax.lax.cond(run.pending > _RESAMPLE_AFTER, resample, lambda same: same, run)
-        strides = (edge - run.bin + tilt.stride - 1) // tilt.stride
+        strides = jnp.maximum((edge - run.bin + tilt.stride - 1) // tilt.stride, 1)
         length, alive = (edge - run.bin + strides - 1) // strides, run.lanes.alive
         # A record that one hypothesis forbids keeps its weights, and follows the other.
         shares = jnp.where(alive, run.shares, (run.evidence.rounded > 0).astype(dtype))
-        inputs = run.states, keys, shares, run.bin, run.bin + length
-        states, gain = as_one_routine(run_stride, steppers, *inputs, tuned=tuned)
+        inputs = run.states, keys, shares, run.bin, run.bin + length, reversal is not None
+        states, gain, scores = as_one_routine(run_stride, steppers, *inputs, tuned=tuned)
         broken = (alive & jnp.isnan(gain)).any()
         gain = jnp.where(alive & ~jnp.isnan(gain), gain, 0)
         strain = (jnp.minimum(mismatch * abs(gain), LEAP) ** 2).mean()
         overlap = ((abs(gain) < LEAP) | jnp.isinf(gain)).sum(dtype=jnp.int32)
-        evidence = run.evidence.plus(gain)
-        now, (lowest, highest) = (
-            jnp.where(jnp.isinf(evidence.rounded), 0, evidence.value),
-            run.extremes,
-        )
+        logs = run.logs + log_weights(gain, run.shares)
+        if scores is not None:
+            logs, gain = logs + scores, gain + (scores[1] - scores[0])
+        evidence, (lowest, highest) = run.evidence.plus(gain), run.extremes
+        now = held(jnp.where(jnp.isinf(evidence.rounded), 0, evidence.value))
         return _Run(
             run.bin + length,
             states,
             evidence,
-            run.logs + log_weights(gain, run.shares),
+            logs,
             run.shares,
             jnp.stack([jnp.minimum(lowest, now), jnp.maximum(highest, now)]),
             run.forbidden,
@@ -131,10 +154,10 @@ def run_population(
         )
 
     def run_segment(carry: tuple[_Run, Cloud], edge: Array) -> tuple[tuple[_Run, Cloud], Array]:
-        run = jax.lax.while_loop(lambda run: run.bin < edge, lambda run: step(run, edge), carry[0])
+        run = while_loop(lambda run: run.bin < edge, lambda run: step(run, edge), carry[0], longest)
         cloud, keep = run.cloud, edge == edges[halfway(edges)]
         middle = jax.tree.map(lambda new, old: jnp.where(keep, new, old), cloud, carry[1])
-        return (run, middle), cloud.sides(tilt.threshold)
+        return (run, middle), observe(cloud, tilt.threshold)
 
     zero, zeros = jnp.zeros((), dtype), jnp.zeros(lanes, dtype)
     run = _Run(
@@ -150,7 +173,7 @@ def run_population(
         jnp.int32(lanes),
         jnp.int32(Status.OK),
     )
-    (run, middle), sides = jax.lax.scan(run_segment, (run, run.cloud), edges)
+    (run, middle), sides = jax.lax.scan(recomputed(run_segment), (run, run.cloud), edges)
     reviews = (each.review(state, False) for each, state in zip(steppers, run.states, strict=True))
     status = worst(run.status, jnp.max(worst(*reviews)))
     return Population(run.cloud, middle, sides, run.strain, run.overlap, status)

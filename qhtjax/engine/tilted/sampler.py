@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,12 +12,13 @@ from jax import Array
 
 from qhtjax.engine.chunks import each_chunk, progress_bar
 from qhtjax.engine.loop import Steppers
-from qhtjax.engine.resampling import without_derivative
+from qhtjax.engine.scans import recomputed
+from qhtjax.engine.tilted.cloud import Cloud
 from qhtjax.engine.tilted.pilot import Aim, improve
-from qhtjax.engine.tilted.population import Population, Tilt, run_population
+from qhtjax.engine.tilted.population import Population, Reversal, Tilt, run_population
 from qhtjax.engine.tuning import call, on_host
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import compiled, on_cpu
+from qhtjax.tracing import array_module, compiled, held, now, on_cpu
 
 MOST_RECORDS = 2**26
 _FEWEST_POPULATIONS, _SMALLEST = 32, 64
@@ -24,13 +26,9 @@ _CACHED = 2048  # lanes, beyond which populations first grow in number
 _PILOTS = 8
 _LEAST_OVERLAP = 4  # lanes, in a typical population
 _LARGEST_THRESHOLD = 1e15
-_NO_DERIVATIVE = (
-    "A derivative through tilted and resampled records would be wrong. Use finite differences, "
-    "or differentiate `log_likelihood_ratio` on simulated records."
-)
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, eq=False)
 class Sampler:
     """Runs at least `records` weighted records of two steppers, saving at the bin `edges`.
 
@@ -64,21 +62,29 @@ class Sampler:
         return max(-(-self.records // self.lanes), _FEWEST_POPULATIONS)
 
     def run(self, key: Array, aim: Aim) -> tuple[Population, Tilt, Array]:
-        """All populations along a first axis, their tilt, and their `Status`."""
-        steppers, aim = without_derivative((self.steppers, aim), _NO_DERIVATIVE)
-        dtype, lanes, edges = steppers[0].dtype, self.lanes, self.edges.astype(np.int32)
+        """All populations along a first axis, their tilt, and their `Status`.
+
+        The weights and the evidence in their clouds have derivatives.
+        """
+        tilt = self.tune(key, aim)
+        found = _populations(self.steppers, key, tilt, sampler=self)
+        gap = (found.overlap.mean() < _LEAST_OVERLAP) & (not self.leaps)
+        return found, tilt, worst(found.status.max(), flag(Status.DEGENERATE_WEIGHTS, gap))
+
+    def tune(self, key: Array, aim: Aim) -> Tilt:
+        """The tilt that trial populations find."""
+        steppers, aim = held((self.steppers, aim))
+        dtype = steppers[0].dtype
         longest = min(stepper.longest_block for stepper in steppers)
         eager = on_host(steppers, key, aim)
         xp: Any = np if eager else jnp
         aim = Aim(*(xp.asarray(each).astype(dtype) for each in aim))
 
-        def run(tilt: Tilt, number: Any) -> Population:
-            number = xp.asarray(number, np.uint32)
-            return call(run_population, steppers, edges, key, tilt, lanes, number)
-
         def pilot(carry: tuple) -> tuple:
             tilt, _, number = carry
-            tilt, close = compiled(improve)(run(tilt, number), tilt, aim, longest)
+            tilt, close = compiled(improve)(
+                self._one(steppers, key, tilt, number), tilt, aim, longest
+            )
             return tilt, close, number + 1
 
         start = Tilt(
@@ -88,18 +94,55 @@ class Sampler:
         )
         loop: Any = _while_on_host if eager else jax.lax.while_loop
         carry = start, np.False_, np.int32(0)
-        tilt = loop(lambda carry: ~carry[1] & (carry[2] < _PILOTS), pilot, carry)[0]
+        with now(eager):
+            return loop(lambda carry: ~carry[1] & (carry[2] < _PILOTS), pilot, carry)[0]
 
-        if eager:
-            total = self.populations * lanes
-            with progress_bar(total, self.progress) as bar:
-                each = each_chunk(lambda i: run(tilt, _PILOTS + i // lanes), total, lanes, bar)
-                found = jax.tree.map(lambda *leaves: np.stack(leaves), *each)
-        else:
-            numbers = _PILOTS + jnp.arange(self.populations, dtype=np.uint32)
-            found = jax.lax.map(lambda number: run(tilt, number), numbers)
-        gap = (found.overlap.mean() < _LEAST_OVERLAP) & (not self.leaps)
-        return found, tilt, worst(found.status.max(), flag(Status.DEGENERATE_WEIGHTS, gap))
+    def _one(
+        self, steppers: Steppers, key: Array, tilt: Tilt, number: Any, reversal: Any = None
+    ) -> Population:
+        edges, number = self.edges.astype(np.int32), array_module(number).asarray(number, np.uint32)
+        return call(run_population, steppers, edges, key, tilt, self.lanes, number, reversal)
+
+    def populate(self, steppers: Steppers, key: Array, tilt: Tilt) -> Population:
+        """All populations of `steppers`, with no derivative."""
+        if not on_host(steppers, key, tilt):
+            return jax.lax.map(lambda number: self._one(steppers, key, tilt, number), self._numbers)
+
+        def run(first: int) -> Population:
+            return self._one(steppers, key, tilt, self._numbers[first // self.lanes])
+
+        total = self.populations * self.lanes
+        with now(True), progress_bar(total, self.progress) as bar:
+            return jax.tree.map(
+                lambda *leaves: np.stack(leaves), *each_chunk(run, total, self.lanes, bar)
+            )
+
+    def reversibly(
+        self, steppers: Steppers, key: Array, tilt: Tilt, observe: Callable = Cloud.sides
+    ) -> Population:
+        """`populate` in loops that can be differentiated, one population at a time."""
+        reversal = Reversal(int(np.diff(self.edges).max()), observe)
+        inputs = steppers, self.edges.astype(np.int32), key, tilt, self.lanes
+        return compiled(_reversibly)(inputs, self._numbers, reversal)
+
+    @property
+    def _numbers(self) -> np.ndarray:
+        return _PILOTS + np.arange(self.populations, dtype=np.uint32)
+
+
+def _reversibly(inputs: tuple, numbers: Array, reversal: Reversal) -> Population:
+    return jax.lax.map(recomputed(lambda x: run_population(*inputs, x, reversal, False)), numbers)
+
+
+@eqx.filter_custom_jvp
+def _populations(steppers: Steppers, key: Array, tilt: Tilt, *, sampler: Sampler) -> Population:
+    return sampler.populate(steppers, key, tilt)
+
+
+@_populations.def_jvp
+def _populations_jvp(primals: tuple, tangents: tuple, *, sampler: Sampler) -> tuple:
+    steppers, key, tilt = primals
+    return eqx.filter_jvp(lambda x: sampler.reversibly(x, key, tilt), (steppers,), tangents[:1])
 
 
 def _while_on_host(unfinished: Callable, step: Callable, carry: Any) -> Any:

@@ -9,7 +9,6 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from qhtjax.engine.loop import (
@@ -23,7 +22,10 @@ from qhtjax.engine.loop import (
     open_block,
 )
 from qhtjax.engine.noise import Words, block_noise, coin
+from qhtjax.engine.scans import for_loop
+from qhtjax.engine.scores import score
 from qhtjax.solvers.bin_map import Outcome
+from qhtjax.tracing import held
 
 
 class Either(AbstractProposal):
@@ -45,16 +47,23 @@ class Either(AbstractProposal):
     ) -> Outcome:
         null, rival = (
             stepper.draw(*inputs)
-            for stepper, *inputs in zip(steppers, shared, states, given, strict=True)
+            for stepper, *inputs in zip(*held((steppers, shared, states)), given, strict=True)
         )
         return jax.tree.map(lambda a, b: jnp.where(self.second, b, a), null, rival)
 
 
 def run_stride(
-    steppers: Steppers, states: tuple, keys: Words, shares: Array, first: Array, stop: Array
-) -> tuple[tuple, Array]:
+    steppers: Steppers,
+    states: tuple,
+    keys: Words,
+    shares: Array,
+    first: Array,
+    stop: Array,
+    reversible: bool,
+) -> tuple[tuple, Array, Array | None]:
     """The settled states after the bins from `first` up to `stop`, and the ln Λ of those bins.
 
+    If it is to be `reversible`, also the `score` of each hypothesis.
     `shares` is each lane's chance of following h1.
     """
     proposal, pair = Either(keys, coin(keys, first, shares)), Schedule(2, 2)
@@ -71,13 +80,16 @@ def run_stride(
             shared, noise = jax.tree.map(lambda leaf: leaf[offset], inputs)
             return advance(steppers, proposal, block, shared, noise, None)[0]
 
-        return jax.lax.fori_loop(np.int32(0), jnp.minimum(stop - bin, 2), run_bin, block)
+        return for_loop(jnp.minimum(stop - bin, 2), run_bin, block, 2 if reversible else None)
 
     zero = jnp.zeros_like(shares)
     tracks = tuple(Track(state, LogSum(zero, zero)) for state in states)
-    block = jax.lax.fori_loop(np.int32(0), (stop - first + 1) // 2, run_pair, open_block(tracks))
+    most = -(-min(each.longest_block for each in steppers) // 2) if reversible else None
+    block = for_loop((stop - first + 1) // 2, run_pair, open_block(tracks), most)
     null, rival = close_block(steppers, tracks, block)
-    return (null.state, rival.state), rival.log_likelihood.minus(null.log_likelihood)
+    logs = null.log_likelihood, rival.log_likelihood
+    scores = score(jnp.stack([each.value for each in logs])) if reversible else None
+    return (null.state, rival.state), held(logs[1].minus(logs[0])), scores
 
 
 def log_weights(evidence: Array, shares: Array) -> Array:

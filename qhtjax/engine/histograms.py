@@ -1,0 +1,125 @@
+"""Histograms of ln Λ whose weights have derivatives, from direct or from tilted records."""
+
+import functools
+import operator
+from typing import Any, NamedTuple
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.engine.batch import start_tracks
+from qhtjax.engine.chunks import progress_bar
+from qhtjax.engine.loop import Schedule, Steppers, Tracks, sweep
+from qhtjax.engine.noise import Count, trajectory_keys
+from qhtjax.engine.scores import Held, fold_tiles, lay_out_reversibly, score
+from qhtjax.engine.tilted.cloud import Cloud
+from qhtjax.engine.tilted.population import Tilt
+from qhtjax.engine.tilted.sampler import Sampler
+from qhtjax.tracing import held
+
+# Borders around a threshold, 7% apart in their distance from it, from 1e-3 to 1e4.
+AROUND = 1e-3 * np.sinh(np.linspace(-1, 1, 511) * np.arcsinh(1e7))
+
+
+class Histogram(NamedTuple):
+    """Sums over the records in each cell of ln Λ, along a last axis. Cell c ends at border c.
+
+    Attributes:
+        counts: The number of records.
+        masses: Their weights under h0 and h1, on the axis before the cells.
+        overlap: The geometric means of those two weights, with no derivative.
+        drift: Zeros with the derivative of the sum of `overlap·ln Λ`.
+    """
+
+    counts: Array
+    masses: Array
+    overlap: Array
+    drift: Array
+
+    @classmethod
+    def of(cls, cloud: Cloud, borders: Array) -> "Histogram":
+        cells = jnp.searchsorted(borders, held(cloud.evidence), side="right")
+        logs = held(cloud.logs)
+        overlap, present = jnp.exp(logs.mean(0)), (logs > -jnp.inf).any(0).astype(logs.dtype)
+        terms = present, *jnp.exp(cloud.logs), overlap, overlap * score(cloud.evidence)
+        sums = [jnp.zeros(len(borders) + 1, logs.dtype).at[cells].add(x) for x in terms]
+        return cls(sums[0], jnp.stack(sums[1:3]), *sums[3:])
+
+    def shared_by(self, estimates: int) -> "Histogram":
+        """The mean of a sum of so many `estimates`, with all their `counts`."""
+        return Histogram(self.counts, *(x / float(estimates) for x in self[1:]))
+
+
+def _around(cloud: Cloud, threshold: Array) -> Histogram:
+    return Histogram.of(cloud, threshold + AROUND.astype(threshold.dtype))
+
+
+class DirectRecords(eqx.Module):
+    """`count` records of each hypothesis, all of which serve both. See `plan_scoring`."""
+
+    filters: Steppers
+    drawers: Steppers
+    key: Array
+    schedule: Schedule = eqx.field(static=True)
+    count: int = eqx.field(static=True)
+
+    def histograms(self, threshold: Array, borders: Array) -> tuple[Histogram, ...]:
+        """One `AROUND` the `threshold` for each saved edge, and a final one with `borders`."""
+        schedule, found = self.schedule, []
+        for truth in (0, 1):
+            drawer = self.drawers[truth : truth + 1]
+            steppers = self.filters[1 - truth], self.filters[truth], *drawer
+            layout = lay_out_reversibly(steppers, self.count, schedule.bins, schedule.segments)
+            inputs = steppers, schedule, self.key, np.array(truth, np.uint32), threshold, borders
+            with progress_bar(self.count, False) as bar:
+                found.append(fold_tiles(_direct_tile, _add, inputs, self.count, layout, bar))
+        return tuple(each.shared_by(self.count) for each in _add(*found))
+
+
+def _add(first: Any, second: Any) -> Any:
+    return jax.tree.map(operator.add, first, second)
+
+
+def _direct_tile(
+    inputs: tuple, trajectories: Count, counted: Array, tuned: bool
+) -> tuple[Histogram, Histogram]:
+    steppers, schedule, key, truth, threshold, borders = inputs
+
+    def observe(tracks: Tracks, edge: Array) -> Cloud:
+        rival, own, drawn = (tracks[k].log_likelihood for k in (0, 1, -1))
+        lead = own.minus(rival)
+        evidence, scores = (
+            jnp.where(truth == 1, lead, -lead),
+            score(jnp.stack([rival.value, own.value])),
+        )
+        # The balance heuristic: a record counts for each hypothesis by that one's share in it.
+        shares = jax.nn.log_sigmoid(held(jnp.stack([-evidence, evidence])))
+        logs = shares + held(own.minus(drawn))[None] + jnp.where(truth == 1, scores, scores[::-1])
+        return Cloud(evidence, jnp.where(counted[None], logs, -jnp.inf))
+
+    tracks, proposal = (
+        start_tracks(steppers, len(counted)),
+        Held(trajectory_keys(key, truth, trajectories)),
+    )
+    clouds = sweep(steppers, tracks, schedule, proposal, observe)[1]
+    final = jax.tree.map(lambda leaf: leaf[-1], clouds)
+    return jax.vmap(_around, (0, None))(clouds, threshold), Histogram.of(final, borders)
+
+
+class TiltedRecords(eqx.Module):
+    """The populations that `sampler` gives for `steppers` at this `tilt`."""
+
+    steppers: Steppers
+    key: Array
+    tilt: Tilt
+    sampler: Sampler = eqx.field(static=True)
+
+    def histograms(self, threshold: Array, borders: Array) -> tuple[Histogram, ...]:
+        """As for `DirectRecords`. The tilt holds the `threshold`."""
+        found = self.sampler.reversibly(self.steppers, self.key, self.tilt, _around)
+        final = jax.vmap(functools.partial(Histogram.of, borders=borders))(found.final)
+        sums = jax.tree.map(lambda leaf: leaf.sum(0), (found.sides, final))
+        return tuple(each.shared_by(self.sampler.populations) for each in sums)

@@ -1,0 +1,25 @@
+"""Planning the steppers through which a sampled result is differentiated."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from qhtjax.engine.loop import Steppers
+from qhtjax.inference.preparation import plan_all
+from qhtjax.models.edges import darkened, edge_status, nudged
+from qhtjax.models.interface import AbstractModel, Clock
+from qhtjax.tracing import held, is_concrete
+
+
+def plan_scoring(
+    models: Sequence[AbstractModel], steppers: Steppers, clock: Clock, solver: Any
+) -> tuple[Steppers, Steppers, Any]:
+    """For each model, the filter to differentiate and perhaps another that draws; and a `Status`.
+
+    Without counters, the models' own `steppers` do both, and there are no others.
+    """
+    status = edge_status(models, counters=False)
+    if is_concrete(steppers) or not models[0].channels[1]:
+        return steppers, (), status
+    changed = [change(model, clock) for change in (nudged, darkened) for model in models]
+    planned = plan_all(changed, clock, solver=solver, throw=False, draws=True)[0]
+    return planned[: len(models)], held(planned[len(models) :]), status

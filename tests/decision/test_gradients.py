@@ -1,0 +1,166 @@
+"""Derivatives of sampled errors and bounds. Each is repeated over keys, for an error bar."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax.scipy.special import ndtr
+from jax.scipy.stats import poisson
+from numpy.testing import assert_allclose
+
+import qhtjax as qht
+from tests.support import KEY, assert_mean, atom
+
+KEYS = jax.random.split(KEY, 16)
+SHORT = {"dt": 0.25, "duration": 1}
+
+
+def constant(signal):
+    return qht.MarkovModel(rates=[[0]], initial=[1], signals=[signal])
+
+
+def source(rate):
+    return qht.MarkovModel(rates=[[0]], initial=[1], click_rates=[rate])
+
+
+def gaussian_errors(point, time=1.0, threshold=None):
+    distance, threshold = (
+        (point[1] - point[0]) * time**0.5,
+        point[2] if threshold is None else threshold,
+    )
+    alarm, miss = (
+        ndtr(-distance / 2 - threshold / distance),
+        ndtr(threshold / distance - distance / 2),
+    )
+    return [alarm, miss, jax.nn.sigmoid(threshold) * alarm + jax.nn.sigmoid(-threshold) * miss]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sampler, point, scatter", [("direct", [0.2, 1.7, 0.4], 0.1), ("tilted", [0.0, 9.0, 2.0], 0.5)]
+)
+def test_errors_of_constant_signals_with_the_boundary_term(sampler, point, scatter):
+    def sampled(point, key):
+        options = {"log_threshold": point[2], "roc_thresholds": [-0.5], "sampler": sampler}
+        found = qht.error_probabilities(
+            *map(constant, point[:2]),
+            key=key,
+            trajectories=20_000,
+            save_every=2,
+            **SHORT,
+            **options,
+        )
+        final = [found.false_alarm.value, found.miss.value, found.bayes_error.value]
+        return jnp.array([*final, found.over_time.miss.value[1], found.roc.false_alarm.value[0]])
+
+    def exact(point):
+        others = gaussian_errors(point, 0.5)[1], gaussian_errors(point, threshold=-0.5)[0]
+        return jnp.array([*gaussian_errors(point), *others])
+
+    point, slopes = jnp.array(point), jax.jit(jax.jacrev(sampled))
+    expected = jax.jacfwd(exact)(point)
+    scale = abs(expected).max(1, keepdims=True)
+    found = np.array([slopes(point, key) / scale for key in KEYS])
+    assert_mean(found, expected / scale, sigmas=4.5, bias=0.005)  # the window's width
+    assert found.std(0).max() < scatter
+
+
+@pytest.mark.slow
+def test_counts_make_errors_jump_and_a_dark_source_has_a_derivative():
+    def sampled(rates, key):
+        solver = qht.Splitting(max_counts=20)
+        found = qht.error_probabilities(
+            *map(source, rates), key=key, trajectories=4000, solver=solver, **SHORT
+        )
+        return jnp.array([found.false_alarm.value, found.miss.value])
+
+    slopes = jax.jit(jax.jacfwd(sampled))
+    for rates, most in ([2.0, 5.0], 3), ([0.0, 1.0], 0):  # the most counts that decide for h0
+        exact = np.diag([poisson.pmf(most, rates[0]), -poisson.pmf(most, rates[1])])
+        assert_mean([slopes(jnp.array(rates), key) for key in KEYS], exact, sigmas=4.5, bias=1e-6)
+
+
+@pytest.mark.slow
+def test_chernoff_bounds_of_two_sources():
+    def exact(point):
+        ratio = jnp.log(point[1] / point[0])
+        s = jnp.log((point[1] - point[0]) / point[0] / ratio) / ratio
+        exponent = (1 - s) * point[0] + s * point[1] - point[0] * jnp.exp(s * ratio)
+        return jnp.array([8 * exponent, exponent, s])
+
+    def sampled(point, key):
+        options = {"dt": 0.125, "duration": 8, "solver": qht.Splitting(max_counts=16)}
+        found = qht.chernoff(*map(source, point), key=key, trajectories=2000, **options)
+        return jnp.array([found.exponent, found.rate, found.s])
+
+    point, slopes = jnp.array([1.0, 5.0]), jax.jit(jax.jacrev(sampled))
+    found = np.array([slopes(point, key) for key in KEYS])
+    assert_mean(found, jax.jacfwd(exact)(point), sigmas=4.5, bias=0.003)  # of a ratio of means
+    assert found[:, 0].std(0).max() < 0.2
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_moments_and_entropies_in_both_modes():
+    def sampled(point, key):
+        pair, options = map(constant, (0.0, point[0])), {"key": key, "trajectories": 2000, **SHORT}
+        pair = list(pair)
+        moment = qht.log_moment(*pair, point[1], **options).value
+        return jnp.array([moment, qht.relative_entropy(*pair, **options).under_h1.value])
+
+    point, slopes = jnp.array([2.0, 0.3]), jax.jit(jax.jacrev(sampled))
+    exact = jax.jacfwd(lambda x: x[0] ** 2 / 2 * jnp.array([x[1] * (x[1] - 1), 1]))(point)
+    assert_mean([slopes(point, key) for key in KEYS], exact, sigmas=4.5, bias=0.003)
+    assert_allclose(jax.jacfwd(sampled)(point, KEY), slopes(point, KEY), atol=1e-9)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("detector", [qht.Homodyne, qht.Counter])
+def test_an_atom_s_errors_against_finite_differences(detector):
+    def errors(point, key, trajectories):
+        pair = [atom(omega, point[1], detector) for omega in (1.0, point[0])]
+        options = {"dt": 0.1, "duration": 6, "solver": qht.Splitting(max_counts=6)}
+        found = qht.error_probabilities(*pair, key=key, trajectories=trajectories, **options)
+        return jnp.array([found.false_alarm.value, found.miss.value, found.bayes_error.value])
+
+    point, slopes = np.array([2.5, 0.8]), jax.jit(jax.jacrev(errors), static_argnums=2)
+    found = np.array([slopes(point, key, 4000) for key in KEYS])
+    differences = [
+        np.stack(
+            [
+                errors(point + h, key, 100_000) - errors(point - h, key, 100_000)
+                for h in np.eye(2) / 20
+            ],
+            1,
+        )
+        for key in KEYS
+    ]
+    print(
+        found.mean(0), found.std(0) / 4, 10 * np.mean(differences, 0), 2.5 * np.std(differences, 0)
+    )
+    assert_mean(found - 10 * np.array(differences), 0, sigmas=4.5, bias=0.002)
+
+
+def errors(signal, **options):
+    pair = constant(0.0), constant(signal)
+    return qht.error_probabilities(*pair, key=KEY, trajectories=8, **SHORT, **options).miss.value
+
+
+def test_what_would_be_wrong_raises():
+    with pytest.raises(ValueError, match="first derivative only"):
+        jax.eval_shape(jax.grad(jax.grad(errors)), 1.0)
+    with pytest.raises(ValueError, match="fixed rate of false alarms"):
+        jax.eval_shape(jax.grad(lambda x: errors(x, sampler="tilted", false_alarm=0.1)), 1.0)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_tilted_records_refuse_a_rate_of_zero():
+    def moment(rate):
+        return qht.log_moment(
+            source(rate), source(1.0), 0.5, key=KEY, trajectories=8, **SHORT
+        ).value
+
+    with pytest.raises(Exception, match="start above 0"):
+        jax.grad(moment)(0.0)
