@@ -159,7 +159,7 @@ def test_what_cannot_take_gaps_refuses_them():
 
 def qubit(x, coefficient=1.0):
     return qht.QuantumModel(
-        hamiltonian=qht.Modulated(coefficient, (1 + x) * sigma_x),
+        hamiltonian=qht.Modulated(coefficient, jnp.asarray(1 + x, float) * sigma_x),
         initial=ground,
         detectors=[qht.Homodyne(sigma_minus)],
     )
