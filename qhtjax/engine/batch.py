@@ -23,6 +23,7 @@ from qhtjax.engine.loop import (
     Tracks,
     sweep,
 )
+from qhtjax.engine.memory import check_bytes, most_bytes
 from qhtjax.engine.noise import Count, trajectory_keys
 from qhtjax.engine.tuning import as_one_routine, call, on_host
 from qhtjax.models.interface import AbstractStepper
@@ -30,7 +31,7 @@ from qhtjax.solvers.bin_map import Outcome
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import compiled
 
-_MOST_NUMBERS = 2**33  # in the results of one call
+_MOST_BYTES_EACH = 256  # of a number in `numbers_kept`, which counts no channels or observables
 
 
 class Recorded(eqx.Module):
@@ -102,12 +103,17 @@ def run_batch(
 ) -> Results:
     """Run `count` members. `resume` holds the suspended states of one model, members first."""
     kept = numbers_kept(steppers, schedule, wanted)
-    check_size(kept * count)
     layout = lay_out(steppers, count, schedule.bins, kept)
     if not on_host(steppers, source, wanted, resume):
         layout = Layout(layout.tile, -(-count // layout.tile))
     if count <= layout.tile:
         layout = Layout(count, 1)
+
+    if kept * count * _MOST_BYTES_EACH > most_bytes():
+        check_size(kept * count)
+        inputs = steppers, schedule, source, wanted, resume, Layout(1, 1), np.zeros(2, np.int32)
+        shapes = jax.tree.leaves(eqx.filter_eval_shape(compiled(run_chunk), *inputs, False))
+        check_bytes(count * sum(leaf.size * leaf.dtype.itemsize for leaf in shapes))
 
     def run(first: int) -> Results:
         bounds = np.array([first, count - 1], np.int32)
@@ -119,12 +125,7 @@ def run_batch(
 
 
 def check_size(numbers: int) -> None:
-    if numbers > _MOST_NUMBERS:
-        raise ValueError(
-            f"The results would hold about {numbers:.2g} numbers, and the limit is "
-            f"{_MOST_NUMBERS:.2g}. Raise `save_every`, pass `save_states=False` or "
-            "`save_record=False`, or run fewer trajectories at a time."
-        )
+    check_bytes(numbers * (8 if jax.enable_x64.value else 4))
 
 
 def numbers_kept(steppers: Steppers, schedule: Schedule, wanted: Wanted) -> int:

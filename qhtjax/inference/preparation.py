@@ -7,6 +7,7 @@ import jax
 import numpy as np
 
 from qhtjax.engine.loop import Schedule, Steppers
+from qhtjax.engine.memory import check_bytes
 from qhtjax.models.interface import AbstractModel, Clock, controllers_status
 from qhtjax.status import enforce, python_integer, worst
 from qhtjax.tracing import is_concrete
@@ -43,9 +44,9 @@ def plan_all(
 def schedule_for(clock: Clock, save_every: Any) -> Schedule:
     """`save_every=None` saves only the first and the last edge."""
     bins = int(clock.bins)
-    return Schedule(
-        bins, bins if save_every is None else min(python_integer(save_every, "save_every"), bins)
-    )
+    spacing = bins if save_every is None else min(python_integer(save_every, "save_every"), bins)
+    check_bytes(8 * bins // spacing)  # the times alone
+    return Schedule(bins, spacing)
 
 
 def edge_times(clock: Clock, schedule: Schedule) -> Any:
