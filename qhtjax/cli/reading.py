@@ -1,8 +1,10 @@
 """The options with which every command reads a record."""
 
 import argparse
+import contextlib
 import logging
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -10,9 +12,10 @@ import numpy as np
 
 from qhtjax.models.interface import AbstractModel
 from qhtjax.records.calibration import Calibration
-from qhtjax.records.files import read_array, read_pieces, read_record
+from qhtjax.records.files import Pieces, read_array, read_pieces, read_record
 from qhtjax.records.files.formats import holds_tags
 from qhtjax.records.files.options import LAYOUT, Options
+from qhtjax.records.record import Record
 from qhtjax.records.tags import TimeTags
 
 RECORD = "delimited text, or a .npy, .npz, .h5, .mat or .ptu file"
@@ -88,11 +91,23 @@ def _column(text: str) -> int | str:
 def read(options: argparse.Namespace, model: AbstractModel, *, pieces: bool = False) -> Any:
     """A `Record` or `TimeTags`. With `pieces`, a large binned record comes as `Pieces`."""
     logging.getLogger("ptufile").disabled = True  # a damaged file gets one line, and it is ours
-    try:
+    with _naming_flags():
         return _read(options, model, pieces)
+
+
+@contextlib.contextmanager
+def _naming_flags() -> Iterator[None]:
+    try:
+        yield
     except ValueError as error:
         flagged = re.sub(r"`(\w+)`", lambda x: _FLAGS.get(x[1], x[0]), str(error))
         raise ValueError(flagged) from error
+
+
+class _Pieces(Pieces):
+    def __iter__(self) -> Iterator[Record]:
+        with _naming_flags():
+            yield from super().__iter__()
 
 
 def _read(options: argparse.Namespace, model: AbstractModel, pieces: bool) -> Any:
@@ -104,10 +119,10 @@ def _read(options: argparse.Namespace, model: AbstractModel, pieces: bool) -> An
     given["start"] = options.start_time
     if holds_tags(path, Options(**given)):
         _refuse(options, _CALIBRATION, "time tags")
-        return _corrected(read_record(path, **given), options)
+        return _corrected(read_record(path, **given), len(model.channel_kinds), options)
     _refuse(options, _TAGS, "a binned record")
     given |= {"dt": options.dt, "calibration": _calibration(options, layout)}
-    if pieces and (streamed := read_pieces(path, **given)).size > STREAMED_FROM:
+    if pieces and (streamed := _Pieces(path, None, Options(**given))).size > STREAMED_FROM:
         return streamed
     return read_record(path, **given)
 
@@ -123,11 +138,16 @@ def shared_or_each(values: list[float]) -> Any:
     return values[0] if len(values) == 1 else values
 
 
-def _corrected(tags: TimeTags, options: argparse.Namespace) -> Any:
+def _corrected(tags: TimeTags, counters: int, options: argparse.Namespace) -> Any:
     if options.delays:
         tags = tags.correct_delays(options.delays)
     if options.merge_channels:
         tags = tags.merge()
+    if tags.counters != counters:
+        raise ValueError(
+            f"The tags have {tags.counters} channel(s), and the model {counters} counter(s). "
+            "Choose the detectors with --columns, or join them with --merge-channels."
+        )
     if options.dead_time:
         tags = tags.with_dead_time(shared_or_each(options.dead_time))
     if options.dt is None:

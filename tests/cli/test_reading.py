@@ -32,6 +32,8 @@ def test_codes_with_a_gain_and_an_offset(record, monkeypatch):
     monkeypatch.setattr("qhtjax.cli.reading.STREAMED_FROM", 2)
     (piece,) = record(line, qht.Homodyne, pieces=True)
     assert_allclose(piece.increments, whole.increments / 2)
+    with pytest.raises(ValueError, match="set --values"):
+        list(record("scope.csv --dt 1 --columns 1", qht.Homodyne, pieces=True))
 
 
 @pytest.mark.parametrize("values, scale", [("samples", 1), ("increments", 0.01)])
@@ -56,3 +58,5 @@ def test_tags_are_delayed_merged_and_binned(record):
     for more, message in ((" --dt 2 --dead-time 0.25", "Bins know no"), (" --gain 2", "time tags")):
         with pytest.raises(ValueError, match=message):
             record(line + more, qht.Counter)
+    with pytest.raises(ValueError, match="--merge-channels"):
+        record("tags.npz", qht.Counter)
