@@ -13,7 +13,7 @@ PAGES = [
     if "```python" in p.read_text("utf-8")
 ]
 LAYERS = ["operators", "tensors", "tracing", "status", "records", "solvers", "models", "engine"]
-LAYERS += ["inference", "decision", "design", "learning", "scenarios", "plot", "cli"]
+LAYERS += ["inference", "decision", "design", "learning", "resuming", "scenarios", "plot", "cli"]
 
 
 @pytest.mark.slow

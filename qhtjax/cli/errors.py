@@ -1,6 +1,7 @@
 """Estimate how often the likelihood-ratio test is wrong."""
 
 import argparse
+import functools
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +14,7 @@ from qhtjax.cli.scenario import Scenario
 from qhtjax.decision.chernoff import chernoff
 from qhtjax.decision.errors import ErrorProbabilities, error_probabilities
 from qhtjax.decision.inversion import exact_error_probabilities
+from qhtjax.resuming import resumable_errors
 
 _ROWS = {"false_alarm": "false alarm", "miss": "miss", "bayes_error": "Bayes error"}
 
@@ -27,6 +29,12 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
     rule("--false-alarm", type=float, help="find the threshold for this rate, by tilting")
     add("--no-bounds", action="store_true", help="leave out exact values, bounds and the limit")
     add("--backend", choices=["auto", "xla", "kernel"], default="auto")
+    add(
+        "--checkpoint",
+        type=Path,
+        metavar="FILE",
+        help="save progress here, and resume if it exists",
+    )
     shared.add_plot(parser)
     add(
         "--plot-trial", type=Path, metavar="FILE", help="also picture one record of each hypothesis"
@@ -35,27 +43,31 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
 
 def run(scenario: Scenario, options: argparse.Namespace) -> str:
     for path in (options.plot, options.plot_trial):
-        shared.check_plot(path)
-    if options.plot and options.plot == options.plot_trial:
-        raise ValueError("--plot and --plot-trial must name different files.")
+        shared.check_plot(path, options.overwrite)
+    paths = [x.resolve() for x in (options.plot, options.plot_trial, options.checkpoint) if x]
+    if len(set(paths)) < len(paths):
+        raise ValueError("--plot, --plot-trial and --checkpoint must name different files.")
+    estimate: Any = error_probabilities
+    if options.checkpoint:
+        estimate = functools.partial(resumable_errors, checkpoint=options.checkpoint)
     pair = scenario.hypotheses(options)
     sampler = options.sampler if options.false_alarm is None else "tilted"
     names = "log_threshold", "false_alarm", "confidence", "backend"
     with jax.enable_x64(options.float64):
         run = shared.sampling(options) | {name: getattr(options, name) for name in names}
-        errors = jax.device_get(error_probabilities(*pair, sampler=sampler, **run))
+        errors = jax.device_get(estimate(*pair, sampler=sampler, **run))
     theory = {} if options.no_bounds else _theory(pair, options, float(errors.log_threshold))
     if options.plot:
         from qhtjax import plot
 
         exact = pair if theory and is_gaussian(pair) else None
-        plot.error_probabilities(errors, exact).savefig(options.plot)
+        shared.save_plot(plot.error_probabilities(errors, exact), options.plot)
     if options.plot_trial:
         from qhtjax import plot
 
         with jax.enable_x64(options.float64):
             figure = plot.trials(*pair, **{name: run[name] for name in ("key", "dt", "duration")})
-        figure.savefig(options.plot_trial)
+        shared.save_plot(figure, options.plot_trial)
     if options.json:
         return to_json(shared.settings(options) | {"sampler": sampler} | fields_of(errors) | theory)
     return _table(errors, theory, options, is_gaussian(pair))

@@ -96,7 +96,8 @@ def error_probabilities(
 
     Each hypothesis is simulated while both filters run. No record is stored, so memory does not
     grow with the bins or the trajectories, and the chunks change results only by rounding. Every
-    `.value` has a derivative, by the models and by the thresholds.
+    `.value` has a derivative, by the models and by the thresholds. For a run that can be
+    interrupted, see `resumable_errors`.
 
     Args:
         trajectories: How many to simulate for each hypothesis.

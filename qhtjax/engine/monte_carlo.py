@@ -11,7 +11,8 @@ from jax import Array
 
 from qhtjax.engine import kernel
 from qhtjax.engine.batch import review, start_tracks
-from qhtjax.engine.chunks import each_chunk, lay_out
+from qhtjax.engine.chunks import lay_out
+from qhtjax.engine.journal import gather_chunks
 from qhtjax.engine.loop import Draw, Schedule, Steppers, Tracks, sweep
 from qhtjax.engine.noise import Count, Words, trajectory_keys
 from qhtjax.engine.tuning import as_one_routine, call, on_host
@@ -63,16 +64,13 @@ def count_errors(
         hypothesis = np.array(truth, np.uint32)  # traced, so that both can share a compilation
         return call(_run_chunk, ordered, hypothesis, schedule, key, test, span, tile, backend)
 
+    def checked(first: int, size: int) -> Tally:
+        tally = jax.device_get(run(first, size))
+        return enforce(tally, tally.status) if throw else tally
+
     if not on_host(ordered, key, test):
         return run(0, count)
-    total = None
-    for tally in each_chunk(functools.partial(run, size=size), count, size, progress):
-        tally = jax.device_get(tally)
-        if throw:
-            enforce(None, tally.status)
-        total = tally if total is None else _merge(total, tally)
-    assert total is not None
-    return total
+    return gather_chunks(checked, count, size, progress, _merge)[0]
 
 
 def _merge(first: Tally, second: Tally) -> Tally:

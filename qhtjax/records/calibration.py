@@ -8,9 +8,9 @@ import jax
 import numpy as np
 from jax import Array
 
-from qhtjax.records.floor import white_floor
 from qhtjax.records.missing import unmasked
-from qhtjax.records.record import Record, grouped, whitening
+from qhtjax.records.noise import white_floor, whitening
+from qhtjax.records.record import Record, grouped
 from qhtjax.status import python_number
 from qhtjax.tracing import array_module, as_inexact, full_precision, is_concrete
 

@@ -2,6 +2,7 @@
 
 import functools
 import operator
+from collections.abc import Sequence
 from typing import Any
 
 import equinox as eqx
@@ -48,3 +49,19 @@ def member_lengths(lengths: Any, batch_shape: tuple[int, ...], bins: int) -> Any
     if wrong:
         raise ValueError(message)
     return None if (lengths == bins).all() else lengths.astype(np.int32)
+
+
+def padded(parts: Sequence[Any], bins: int) -> Any:
+    """Arrays `(..., bins, channels)` along a first axis, each filled up to `bins` with zeros."""
+    xp, batch = array_module(parts), [(0, 0)] * (parts[0].ndim - 2)
+    return xp.stack([xp.pad(x, [*batch, (0, bins - x.shape[-2]), (0, 0)]) for x in parts])
+
+
+def stacked_masks(records: Sequence[Any], bins: int) -> dict[str, Any]:
+    """The `gaps` and `lengths` of `records`, as the members of one batch of `bins`."""
+    gaps, lengths, shape = [], [], records[0].batch_shape
+    for each in records:
+        mask = np.zeros((*shape, each.bins), bool) if each.gaps is None else each.gaps
+        gaps.append(mask[..., None])
+        lengths.append(np.full(shape, each.bins, "int32") if each.lengths is None else each.lengths)
+    return {"gaps": padded(gaps, bins)[..., 0], "lengths": array_module(lengths).stack(lengths)}

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.records.missing import gap_mask, member_lengths, unmasked
+from qhtjax.records.missing import gap_mask, member_lengths, padded, stacked_masks, unmasked
 from qhtjax.status import Status, enforce, flag, python_integer, python_number, worst
 from qhtjax.tracing import (
     array_module,
@@ -121,7 +121,7 @@ class Record(eqx.Module):
         records = [] if isinstance(records, Record) else list(records)
         if not records or not all(isinstance(each, Record) for each in records):
             raise ValueError("`stack` needs a list of one or more records.")
-        first, bins, xp = records[0], max(each.bins for each in records), array_module(records)
+        first, bins = records[0], max(each.bins for each in records)
         for each in records:
             alike = (each.channels, each.batch_shape) == (first.channels, first.batch_shape)
             times = (each.dt - first.dt) * bins, each.start - first.start
@@ -130,26 +130,8 @@ class Record(eqx.Module):
                     "Records in a batch must have the same `dt`, `start`, channels and batch "
                     "shape. To take any records as independent trials, use `combine=True`."
                 )
-
-        def padded(*parts: Any) -> Any:
-            flat = [(0, 0)] * len(first.batch_shape)
-            return xp.stack([xp.pad(x, [*flat, (0, bins - x.shape[-2]), (0, 0)]) for x in parts])
-
-        parts = jax.tree.map(padded, *(each._parts for each in records))
-        if any(each.gaps is not None for each in records):
-            shapes = ((*each.batch_shape, each.bins) for each in records)
-            masks = (
-                np.zeros(n, bool) if x.gaps is None else x.gaps
-                for x, n in zip(records, shapes, strict=True)
-            )
-            parts["gaps"] = padded(*(mask[..., None] for mask in masks))[..., 0]
-        lengths = [
-            np.full(x.batch_shape, x.bins, np.int32) if x.lengths is None else x.lengths
-            for x in records
-        ]
-        return cls(
-            dt=first.dt, start=first.start, lengths=array_module(lengths).stack(lengths), **parts
-        )
+        parts = jax.tree.map(lambda *some: padded(some, bins), *(each._parts for each in records))
+        return cls(dt=first.dt, start=first.start, **parts, **stacked_masks(records, bins))
 
     @property
     def _parts(self) -> dict[str, Any]:
@@ -276,28 +258,6 @@ def _status(xp: Any, increments: Any, counts: Any, limit: Any) -> Any:
         counts = xp.asarray(counts)
         valid.append((counts >= 0) & (counts == xp.round(counts)) & xp.isfinite(counts))
     return worst(*(flag(Status.BAD_RECORD, ~part.all((-2, -1))) for part in valid))
-
-
-def whitening(covariance: Any, channels: int, name: str) -> Any:
-    """The lower-triangular W with `W·covariance·Wᵀ = 1`. Numbers and vectors are diagonals."""
-    covariance = as_inexact(covariance, name)
-    xp = array_module(covariance)
-    if np.iscomplexobj(covariance) or covariance.shape not in ((), (channels,), (channels,) * 2):
-        raise ValueError(
-            f"{name} must be real, with shape (), ({channels},) or ({channels}, {channels})."
-        )
-    if covariance.ndim < 2:
-        covariance = xp.diag(xp.broadcast_to(covariance, (channels,)))
-    # Each channel in its own unit, so that neither the factors nor their derivatives overflow.
-    if xp is np and not (covariance.diagonal() > 0).all():
-        raise ValueError(f"{name} must be positive.")
-    scales = xp.sqrt((np.asarray if xp is np else jax.lax.stop_gradient)(covariance).diagonal())
-    correlation = covariance / scales[:, None] / scales[None]
-    if xp is np and not (
-        np.allclose(correlation, correlation.T) and np.linalg.eigvalsh(correlation)[0] > 1e-12
-    ):
-        raise ValueError(f"{name} must be positive; as a matrix, symmetric and positive definite.")
-    return xp.linalg.inv(xp.linalg.cholesky(correlation)) / scales[None]
 
 
 def _channels_last(values: Any, name: str, *, whole: bool = False) -> Any:

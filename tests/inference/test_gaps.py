@@ -57,7 +57,8 @@ def test_a_quantum_gap_follows_the_master_equation(model):
     record = qht.Record(
         increments=CURRENTS if currents else None, counts=COUNTS if counters else None, **PARTIAL
     )
-    result = qht.filter(model, record)
+    # With both kinds of channel, only the exact map orders the clicks and the current in a bin.
+    result = qht.filter(model, record, solver=qht.ExactMap() if currents and counters else None)
     for member in range(3):
         log, state = quantum_by_hand(model, record[member])
         np.testing.assert_allclose(result.log_likelihood[member], log, atol=2e-3)  # of Splitting
@@ -135,6 +136,8 @@ def test_pieces_remember_each_members_gaps_and_end():
     state = stream.update(state, record.window(3, 6))
     with pytest.raises(ValueError, match="ended in an earlier piece"):
         stream.update(state, qht.Record(dt=DT, increments=CURRENTS[:, :3]))
+    with pytest.raises(ValueError, match="not where the one before ended"):
+        qht.log_likelihood(drifting(2.0), [record.window(0, 3)] * 2)
 
 
 def test_a_sequential_test_stops_at_each_members_end():

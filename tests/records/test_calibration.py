@@ -127,3 +127,16 @@ WHITE = np.random.default_rng(0).normal(size=(2, 300))
 def test_bad_input_is_refused(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_gaps_add_nothing_to_the_density_or_its_gradient():
+    raw = WHITE[0, :10].copy()
+
+    def log_density(gain, samples):
+        scope = qht.Calibration(gain=gain, offset=0.1 * gain)
+        return scope.log_density(scope.record(dt=DT, samples=samples, gaps="nan"))
+
+    holed = np.ma.masked_array(raw, np.arange(10) == 4)
+    found = jax.jit(jax.value_and_grad(lambda gain: log_density(gain, holed)))(2.0)
+    values = [log_density(gain, np.delete(raw, 4)) for gain in (2.0, 2.0001, 1.9999)]
+    np.testing.assert_allclose(found, [values[0], (values[1] - values[2]) / 2e-4], 1e-6)

@@ -10,7 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.engine.chunks import each_chunk, progress_bar
+from qhtjax.engine.chunks import progress_bar
+from qhtjax.engine.journal import gather_chunks
 from qhtjax.engine.loop import Steppers
 from qhtjax.engine.scans import recomputed
 from qhtjax.engine.tilted.cloud import Cloud
@@ -108,13 +109,13 @@ class Sampler:
         if not on_host(steppers, key, tilt):
             return jax.lax.map(lambda number: self._one(steppers, key, tilt, number), self._numbers)
 
-        def run(first: int) -> Population:
+        def run(first: int, size: int) -> Population:
             return self._one(steppers, key, tilt, self._numbers[first // self.lanes])
 
         total = self.populations * self.lanes
         with now(True), progress_bar(total, self.progress) as bar:
             return jax.tree.map(
-                lambda *leaves: np.stack(leaves), *each_chunk(run, total, self.lanes, bar)
+                lambda *leaves: np.stack(leaves), *gather_chunks(run, total, self.lanes, bar)
             )
 
     def reversibly(

@@ -6,7 +6,7 @@ import numpy as np
 
 from qhtjax.models.modulated import as_operator
 from qhtjax.models.quantum.equation import INPUT_TOLERANCE
-from qhtjax.records.record import whitening
+from qhtjax.records.noise import whitening
 from qhtjax.tracing import array_module, full_precision
 
 

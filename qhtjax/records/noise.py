@@ -1,14 +1,39 @@
-"""The white floor of a noise spectrum."""
+"""The white part of a detector's noise: finding it, and scaling it to 1."""
 
 from typing import Any
 
+import jax
 import numpy as np
 import scipy.special
+
+from qhtjax.tracing import array_module, as_inexact
 
 _FLAT = 0.05  # how far a part of the spectrum may lie from the floor, beyond chance
 _CHANCE = 1e-6  # that white noise puts one part further out
 _PART = 1000  # frequencies in a part, for it to be known well enough to find a plateau
 _HANN = 35 / 18  # neighbouring frequencies that count as one
+
+
+def whitening(covariance: Any, channels: int, name: str) -> Any:
+    """The lower-triangular W with `W·covariance·Wᵀ = 1`. Numbers and vectors are diagonals."""
+    covariance = as_inexact(covariance, name)
+    xp = array_module(covariance)
+    if np.iscomplexobj(covariance) or covariance.shape not in ((), (channels,), (channels,) * 2):
+        raise ValueError(
+            f"{name} must be real, with shape (), ({channels},) or ({channels}, {channels})."
+        )
+    if covariance.ndim < 2:
+        covariance = xp.diag(xp.broadcast_to(covariance, (channels,)))
+    # Each channel in its own unit, so that neither the factors nor their derivatives overflow.
+    if xp is np and not (covariance.diagonal() > 0).all():
+        raise ValueError(f"{name} must be positive.")
+    scales = xp.sqrt((np.asarray if xp is np else jax.lax.stop_gradient)(covariance).diagonal())
+    correlation = covariance / scales[:, None] / scales[None]
+    if xp is np and not (
+        np.allclose(correlation, correlation.T) and np.linalg.eigvalsh(correlation)[0] > 1e-12
+    ):
+        raise ValueError(f"{name} must be positive; as a matrix, symmetric and positive definite.")
+    return xp.linalg.inv(xp.linalg.cholesky(correlation)) / scales[None]
 
 
 def white_floor(noise: np.ndarray, dt: float, band: Any = None) -> np.ndarray:
