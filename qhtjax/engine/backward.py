@@ -12,11 +12,11 @@ from jax import Array
 
 from qhtjax.models.interface import AbstractStepper, NoiseShape
 from qhtjax.models.linear_form import AbstractLinearForm
-from qhtjax.solvers import rows
+from qhtjax.solvers import holding, rows
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.coordinates import lift_masses
+from qhtjax.solvers.classes import Classes
+from qhtjax.solvers.holding import Hold
 from qhtjax.solvers.rows import Rows
-from qhtjax.status import Status
 
 
 class Held(NamedTuple):
@@ -26,6 +26,15 @@ class Held(NamedTuple):
     depths: Array | None
 
 
+class Effects(NamedTuple):
+    vectors: Rows
+    hold: Hold | None
+
+    @property
+    def depths(self) -> Array | None:
+        return self.hold and self.hold.depths
+
+
 class Backward(AbstractStepper):
     """Steps effects of trace 1 back from the edge `end`. Bins from `bins` on are padding.
 
@@ -33,19 +42,22 @@ class Backward(AbstractStepper):
     """
 
     form: AbstractLinearForm
+    classes: Classes | None
     end: Any
     bins: Any
     padded: bool = eqx.field(static=True)
     status: Any
 
-    def start(self, lanes: int, memory: Held | None = None) -> Held:
+    def start(self, lanes: int, memory: Held | None = None) -> Effects:
         space = self.form.space
         memory = memory or Held(space.uniform(lanes, self.dtype).T, None)
         vectors = memory.vectors.T
-        depths = None if space.closed is None else jnp.zeros_like(space.masses(vectors))
-        return Held(space.lay_out(vectors), depths if memory.depths is None else memory.depths.T)
+        hold = Hold.start(self.classes, space.masses(vectors))
+        if hold is not None and memory.depths is not None:
+            hold = hold._replace(depths=memory.depths.T)
+        return Effects(space.lay_out(vectors), hold)
 
-    def suspend(self, state: Held, edge: Array) -> Held:
+    def suspend(self, state: Effects, edge: Array) -> Held:
         return Held(rows.stack(state.vectors).T, None if state.depths is None else state.depths.T)
 
     def prepare(self, bins: Array) -> Any:
@@ -53,51 +65,52 @@ class Backward(AbstractStepper):
         shared = self.form.stepper.prepare(jnp.minimum(bins, self.bins - 1))
         return shared, bins < self.bins if self.padded else None
 
-    def absorb(self, shared: Any, state: Held, outcome: Outcome) -> tuple[Held, Array]:
+    def absorb(self, shared: Any, state: Effects, outcome: Outcome) -> tuple[Effects, Array]:
         # As in `rescale_exactly`, a trace of 1 must lie far from where the exponent changes.
         exponent = rows.binary_exponent(self.form.space.trace(state.vectors) * math.sqrt(2))
         after = rows.scale(state.vectors, rows.power_of_two(-exponent, self.dtype))
         before, log = self.form.transposed_step(shared[0], after, outcome)
-        log += rows.log_of_power(exponent, self.dtype)
+        scale = rows.log_of_power(exponent, self.dtype)
+        log += scale
         if self.padded:
             before, log = jax.tree.map(
                 lambda new, old: jnp.where(shared[1], new, old), (before, log), (state.vectors, 0)
             )
-        return Held(before, state.depths), log
+        return Effects(before, holding.note(state.hold, scale)), log
 
-    def draw(self, shared: Any, state: Held, noise: Noise) -> Outcome:
+    def draw(self, shared: Any, state: Effects, noise: Noise) -> Outcome:
         raise TypeError("An effect predicts no record.")
 
-    def settle(self, state: Held) -> tuple[Held, Array]:
-        space, depths = self.form.space, state.depths
+    def settle(self, state: Effects) -> tuple[Effects, Array]:
+        space = self.form.space
         vectors, log = self._normalise(rows.stack(state.vectors))
-        vectors = space.repair(vectors)
-        if depths is not None:
-            lifts, depths, shift = lift_masses(space.masses(vectors), depths, space.closed)
+        vectors, hold = space.repair(vectors), holding.note(state.hold, log)
+        if hold is not None:
+            lifts, hold, shift = holding.lift_masses(self.classes, space.masses(vectors), hold)
             vectors, log = space.weigh(vectors, lifts), log + shift
         vectors, more = self._normalise(vectors)
-        return Held(space.lay_out(vectors), depths), log + more
+        return Effects(space.lay_out(vectors), hold), log + more
 
     def _normalise(self, vectors: Array) -> tuple[Array, Array]:
         trace = self.form.space.trace(vectors)
         factor = 1 / jnp.where(trace == 0, 1, trace)
         return vectors * factor[None], jnp.where(trace == 0, -jnp.inf, -jnp.log(jnp.abs(factor)))
 
-    def _released(self, state: Held) -> Array:
+    def _released(self, state: Effects) -> Array:
         vectors = rows.stack(state.vectors)
         return vectors if state.depths is None else self.form.space.weigh(vectors, -state.depths)
 
-    def expose(self, state: Held, edge: Array) -> Array:
+    def expose(self, state: Effects, edge: Array) -> Array:
         return self.form.space.expose(self._released(state))
 
-    def signals(self, state: Held, edge: Array) -> Array:
+    def signals(self, state: Effects, edge: Array) -> Array:
         raise TypeError("An effect predicts no record.")
 
     def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
         return _Readout(self.form.stepper.readout(observables))
 
-    def review(self, state: Held, drawn: bool) -> Array:
-        return jnp.int32(Status.OK)
+    def review(self, state: Effects, drawn: bool) -> Array:
+        return jnp.asarray(holding.hold_status(state.hold))
 
     @property
     def dtype(self) -> np.dtype:
@@ -121,7 +134,7 @@ class Backward(AbstractStepper):
 
     @property
     def longest_block(self) -> int:
-        return self.form.stepper.longest_block if self.form.space.closed is None else 1
+        return self.form.stepper.longest_block if self.classes is None else 1
 
     @property
     def varies(self) -> bool:
@@ -131,7 +144,7 @@ class Backward(AbstractStepper):
 class _Readout(eqx.Module):
     forward: Callable[..., Array]
 
-    def __call__(self, stepper: Backward, state: Held, edge: Array) -> Array:
+    def __call__(self, stepper: Backward, state: Effects, edge: Array) -> Array:
         form = stepper.form
         edge = jnp.minimum(stepper.end - edge, stepper.bins)
         return self.forward(form.stepper, form.unpack(state.vectors), edge)

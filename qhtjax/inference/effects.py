@@ -78,7 +78,8 @@ def backward_stepper(form: AbstractLinearForm, schedule: Schedule) -> Backward:
     """Its run is padded to whole segments, so that it saves the edges that the filter saves."""
     end = schedule.segments * schedule.save_every
     edge, bins = (np.array(x, np.int32) for x in (end, schedule.bins))
-    return Backward(form=form, end=edge, bins=bins, padded=end > schedule.bins, status=None)
+    classes = form.classes and form.classes.reversed()
+    return Backward(form, classes, edge, bins, padded=end > schedule.bins, status=None)
 
 
 def run_backward(

@@ -22,9 +22,13 @@ class DensityForm(AbstractLinearForm):
     space: Space
 
     def __init__(self, stepper: QuantumStepper) -> None:
-        dimension, closed = stepper.structure.dimension, closed_levels(stepper.timeline.equation)
+        dimension = stepper.structure.dimension
         self.stepper = stepper
-        self.space = Space((), dimension, dimension <= _FEW, stepper.basis, closed)
+        self.space = Space((), dimension, dimension <= _FEW, stepper.basis)
+
+    @property
+    def classes(self) -> Any:
+        return self.stepper.unfed
 
     def step(self, shared: Any, vectors: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         return (self.stepper.maps or shared).absorb(vectors, outcome)

@@ -12,6 +12,7 @@ from jax import Array
 
 from qhtjax.solvers import coordinates, rows
 from qhtjax.solvers.bin_map import Outcome
+from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.coordinates import dagger, to_coordinates, to_matrix
 from qhtjax.solvers.rows import Rows
 from qhtjax.tracing import complex_dtype
@@ -28,7 +29,6 @@ class Space(eqx.Module):
         dimension: The levels of the quantum part, or `None`.
         unrolled: Whether steps take vectors as tuples. See `rows`.
         basis: The basis of the matrices, if it is not the user's.
-        closed: For each mass, whether nothing ever leaves it; `None` if none is so.
     """
 
     cells: tuple[int, ...] = eqx.field(static=True, default=())
@@ -84,7 +84,7 @@ class Space(eqx.Module):
         """Multiply each mass by `exp(logs)`, and the coherences to match."""
         if self.levels == 1:
             return vectors * jnp.exp(logs)
-        return self._by_cell(coordinates.conjugate_by_diagonal, vectors, jnp.exp(logs / 2))
+        return self._by_cell(coordinates.lift, vectors, logs)
 
     def repair(self, vectors: Array) -> Array:
         """Undo the rounding that has left a vector not quite positive."""
@@ -132,11 +132,18 @@ class AbstractLinearForm(eqx.Module):
 
     @abc.abstractmethod
     def pack(self, state: Any) -> tuple[Array, Array | None]:
-        """A settled state as stacked vectors, and the depths of its masses (see `hold_up`)."""
+        """A settled state as stacked vectors, and the depths of its masses (see `holding`)."""
 
     @abc.abstractmethod
     def unpack(self, vectors: Rows) -> Any:
         """Vectors of trace 1 as a state that the stepper's readouts accept."""
+
+    @property
+    def classes(self) -> Classes | None:
+        """Those of the masses, if there are several."""
+        if hasattr(self.stepper, "joint"):
+            return self.stepper.joint.unfed
+        return self.stepper.classes
 
     @property
     def settings(self) -> int:

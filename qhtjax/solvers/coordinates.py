@@ -15,7 +15,7 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.rows import Rows, each, take
-from qhtjax.tracing import array_module, once, sqrt, with_tangent
+from qhtjax.tracing import array_module, sqrt, with_tangent
 
 LARGEST_EXPONENT = 20.0  # caps the factor on a component that is exactly zero
 NO_WEIGHT = -1e30  # a log-weight that stands for zero
@@ -139,40 +139,9 @@ def conjugate_by_diagonal(state: Rows, sizes: Rows, phases: Rows | None = None) 
     )
 
 
-def hold_up(state: Rows, depths: Rows, unfed: Any) -> tuple[Rows, Rows, Array]:
-    """Keep the populations of `unfed` levels from underflowing, since a record may revive them.
-
-    A level that sinks below a negligible weight is held there, and its depth says by how many nats
-    it is too large. When it rises, it first pays that off. Also returns the log of a factor taken
-    out, which is needed only if such a level has overtaken all others.
-    """
-    lifts, depths, shift = lift_masses(populations(state), depths, unfed)
-    sizes = each(lambda lift: jnp.exp(lift / 2), lifts)
-    return conjugate_by_diagonal(state, sizes), depths, shift
-
-
-def holding_floor(dtype: Any) -> float:
-    """The log of the negligible weight at which `hold_up` keeps a level."""
-    return -40.0 if dtype == np.float32 else -300.0
-
-
-def lift_masses(masses: Rows, depths: Rows, unfed: Any) -> tuple[Rows, Rows, Array]:
-    """For `hold_up`: the log of the factor on each mass, the new depths and the log taken out."""
-    floor = holding_floor(rows.total(masses).dtype)
-    logs = each(lambda mass: jnp.log(jnp.where(mass > 0, mass, 1)), masses)
-    true = each(
-        lambda mass, log, depth: jnp.where(mass > 0, log - depth, NO_WEIGHT), masses, logs, depths
-    )
-    highest = rows.largest(true)
-    shift = jnp.where(once((highest < -10) & (highest > NO_WEIGHT)), highest, 0)
-
-    def lift(mass: Array, log: Array, owed: Array, unfed: Any) -> Array:
-        return jnp.where(mass > 0, jnp.where(unfed, jnp.maximum(floor - log, -owed), -owed), 0)
-
-    owed = rows.add(depths, rows.across(shift, depths))
-    lifts = each(lift, masses, logs, owed, rows.down(unfed, masses))
-    remaining = each(lambda mass, x: jnp.where(mass > 0, x, 0), masses, rows.add(owed, lifts))
-    return lifts, rows.conform(remaining, depths), shift
+def lift(state: Rows, logs: Rows) -> Rows:
+    """Multiply each population by `exp(logs)`, and the coherences to match."""
+    return conjugate_by_diagonal(state, each(lambda log: jnp.exp(log / 2), logs))
 
 
 def repair(state: Rows, pure: Array | None = None) -> Rows:

@@ -24,7 +24,7 @@ class Survey(eqx.Module):
         jump: By how much, in units of its noise, the dynamics make a current's mean jump.
         variation: The relative error of taking functions of time at the middle of each step,
             times the squared number of steps.
-        fed: For each level, whether the dynamics can fill it from another.
+        links: `[to, from]`, whether the dynamics move weight straight between two levels.
     """
 
     norm: Array
@@ -35,7 +35,7 @@ class Survey(eqx.Module):
     error: Array
     jump: Array
     variation: Array
-    fed: Array
+    links: Array
 
 
 def survey(generator: Generator, typical: Array | None = None) -> Survey:
@@ -58,7 +58,7 @@ def survey(generator: Generator, typical: Array | None = None) -> Survey:
         error=jnp.max(error, initial=zero),
         jump=jnp.max(jump, initial=zero),
         variation=zero,
-        fed=((operators != 0).any(0) & ~jnp.eye(generator.dimension, dtype=bool)).any(1),
+        links=(operators != 0).any(0),
     )
 
 

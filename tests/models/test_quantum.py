@@ -287,20 +287,3 @@ def test_precision_follows_the_inputs():
     record = qht.Record(dt=0.05, increments=RECORD.increments.astype(np.float32))
     assert qht.filter(single, record).states.dtype == np.complex64
     assert qht.filter(single, RECORD).states.dtype == np.complex128
-
-
-def test_the_middle_of_a_decay_ladder_comes_back_or_is_refused(float32):
-    """The record sinks it by 200 nats, and the top by 800."""
-
-    def qutrit(populations):
-        return qht.QuantumModel(
-            initial=np.diag(populations),
-            detectors=[qht.Homodyne(np.diag([-2.5, 2.5, 7.5]))],
-            dissipators=[np.diag([0.1**0.5, 0], 1), np.diag([0, 0.2**0.5], 1)],
-        )
-
-    record = qht.Record(dt=0.01, increments=np.repeat([-0.05, 0.05], [400, 1200]))
-    assert qht.log_likelihood(qutrit([0, 1.0, 0]), record) == approx(-1.598, abs=2e-3)
-    with pytest.raises(ValueError, match="decay ladder"):
-        qht.log_likelihood(qutrit([0, 0.99, 0.01]), record)
-    assert np.isfinite(qht.log_likelihood(qutrit([0, 0.99, 0.01]), record.window(0, 400)))

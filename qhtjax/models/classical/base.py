@@ -12,6 +12,7 @@ from qhtjax.models.classical.hidden import Memory
 from qhtjax.models.classical.process import Process
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
 from qhtjax.solvers.classical.zakai import Zakai
+from qhtjax.solvers.holding import nothing_held
 from qhtjax.solvers.terms import refuse_counters
 from qhtjax.status import enforce
 
@@ -43,7 +44,7 @@ class AbstractClassicalModel(AbstractModel):
 
     def initial_memory(self) -> Memory:
         state = self.initial_state().ravel()
-        return Memory(state, jnp.zeros_like(state), jnp.zeros((), state.dtype))
+        return Memory(state, nothing_held(len(state), state.dtype), jnp.zeros((), state.dtype))
 
     def plan(
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool

@@ -16,13 +16,14 @@ from qhtjax.models.classical.guard import Guard, verdict
 from qhtjax.models.classical.layers import absorb_by_class
 from qhtjax.models.interface import AbstractStepper, NoiseShape
 from qhtjax.models.linear_form import AbstractLinearForm, Space
-from qhtjax.solvers import rows
+from qhtjax.solvers import holding, rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
+from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.classical.midpoint import Midpoint
-from qhtjax.solvers.coordinates import lift_masses
+from qhtjax.solvers.holding import Hold
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.substeps import Substeps
-from qhtjax.status import Status
+from qhtjax.status import Status, worst
 
 
 class State(NamedTuple):
@@ -31,7 +32,7 @@ class State(NamedTuple):
     vector: Rows
     behind: Rows | None  # for such a map: the state before the half step to the last edge,
     pending: Array | None  # or, while this is 0.0, at the first edge
-    depths: Rows | None  # see `hold_up`
+    hold: Hold | None
     peaks: dict[Status, Array]
     leaked: Array | None  # out of a hybrid's truncated oscillator
     shadow: Array | None = None  # see `follow_error`
@@ -39,7 +40,7 @@ class State(NamedTuple):
 
 class Memory(NamedTuple):
     vector: Array
-    depths: Array
+    held: Array  # see `holding.remember`
     leaked: Array
 
 
@@ -47,14 +48,14 @@ class AbstractHiddenStepper(AbstractStepper):
     """Filters a vector that holds a probability, or a density matrix, at each node.
 
     Attributes:
-        classes: What `class_masses` needs, or `None` if no class has to be held up.
+        classes: Those of the masses, or `None` if none has to be held up.
         members: Those of `absorb_by_class`, if it takes the place of holding up; else `None`.
     """
 
     space: eqx.AbstractVar[Space]
     initial: eqx.AbstractVar[Array]
     guard: eqx.AbstractVar[Guard]
-    classes: eqx.AbstractVar[Any]
+    classes: eqx.AbstractVar[Classes | None]
     members: eqx.AbstractVar[Any]
     block: eqx.AbstractVar[int]
     noise: eqx.AbstractVar[NoiseShape]
@@ -70,10 +71,6 @@ class AbstractHiddenStepper(AbstractStepper):
 
     @abc.abstractmethod
     def node_masses(self, vector: Rows) -> Rows: ...
-
-    @abc.abstractmethod
-    def class_masses(self, masses: Rows) -> tuple[Rows, Array]:
-        """For each mass: that of its class, and whether nothing outside feeds that class."""
 
     @property
     def leaks(self) -> Array | None:
@@ -104,19 +101,15 @@ class AbstractHiddenStepper(AbstractStepper):
             vector = tuple(jnp.full(lanes, self.initial[i]) for i in range(len(self.initial)))
         else:
             vector = jnp.broadcast_to(self.initial[:, None], (len(self.initial), lanes))
-        depths = None
-        if self.classes is not None and memory is not None:
-            depths = self.space.lay_out(memory.depths.T.astype(self.dtype))
-        elif self.classes is not None:
-            depths = rows.each(jnp.zeros_like, self.space.masses(vector))
+        hold = Hold.start(self.classes, self.space.masses(vector), memory and memory.held)
         peaks = self.guard.measure(self.node_masses(vector), vector)
         zero, leaked = jnp.zeros(lanes, self.dtype), None
         if self.leaks is not None:
             leaked = zero if memory is None else memory.leaked.astype(self.dtype)
         if (midpoint := self.midpoint) is None or self.members is not None:
-            return State(vector, None, None, depths, peaks, leaked)
+            return State(vector, None, None, hold, peaks, leaked)
         ahead = midpoint.move(midpoint.transport.enter, vector)
-        return State(ahead, vector, zero, depths, peaks, leaked)
+        return State(ahead, vector, zero, hold, peaks, leaked)
 
     def bring_into_range(self, vector: Rows) -> tuple[Rows, Any]:
         """`vector` with a weight near 1, and the log of the factor taken out."""
@@ -133,15 +126,15 @@ class AbstractHiddenStepper(AbstractStepper):
 
     def suspend(self, state: State, edge: Array) -> Memory:
         vector = rows.stack(self.at_edge(state))
-        depths = jnp.zeros_like(self.space.masses(vector)) if state.depths is None else state.depths
         leaked = jnp.zeros_like(vector[0]) if state.leaked is None else state.leaked
-        return Memory(vector.T, rows.stack(depths).T, leaked)
+        return Memory(vector.T, holding.remember(state.hold, self.space.masses(vector)), leaked)
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
         step, (vector, scale) = self.bin_map(shared), self.bring_into_range(state.vector)
-        if self.members is not None and state.depths is not None:
-            vector, depths, log = absorb_by_class(step, self.members, vector, state.depths, outcome)
-            state = state._replace(depths=depths)
+        hold = holding.note(state.hold, scale)
+        if self.members is not None and hold is not None:
+            vector, depths, log = absorb_by_class(step, self.members, vector, hold.depths, outcome)
+            hold = hold._replace(depths=depths)
         elif isinstance(step, Midpoint):
             behind, log = step.measurement.absorb(vector, outcome)
             vector = step.move(step.transport.cross, behind)
@@ -149,7 +142,7 @@ class AbstractHiddenStepper(AbstractStepper):
         else:
             vector, log = step.absorb(vector, outcome)
         peaks = self.guard.measure(self.node_masses(vector), vector, state.peaks)
-        return state._replace(vector=vector, peaks=peaks), log + scale
+        return state._replace(vector=vector, hold=hold, peaks=peaks), log + scale
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         step = self.bin_map(shared)
@@ -158,12 +151,13 @@ class AbstractHiddenStepper(AbstractStepper):
     def settle(self, state: State) -> tuple[State, Array]:
         forbidden = self.space.trace(state.vector) == 0
         state, log = self._normalise(state)
+        state = state._replace(hold=holding.note(state.hold, log))
         if state.pending is not None:
             state = state._replace(pending=jnp.ones_like(log))
         if self.space.levels > 1:
             state, more = self._normalise(_change(state, self.space.repair))
             log += more
-        if state.depths is not None and self.members is None:
+        if state.hold is not None and self.members is None:
             state, shift = self._hold_up(state)
             state, more = self._normalise(state)
             log += shift + more
@@ -175,21 +169,21 @@ class AbstractHiddenStepper(AbstractStepper):
         return _change(state, lambda x: rows.scale(x, factor)), -jnp.log(factor)
 
     def _hold_up(self, state: State) -> tuple[State, Array]:
-        totals, unfed = self.class_masses(self.space.masses(state.vector))
-        lifts, depths, shift = lift_masses(totals, state.depths, unfed)
+        masses = self.space.masses(state.vector)
+        lifts, hold, shift = holding.lift_masses(self.classes, masses, state.hold)
 
         def lift(vector: Rows) -> Rows:
             if isinstance(vector, tuple):
                 return rows.each(lambda x, log: x * jnp.exp(log), vector, lifts)
             return self.space.weigh(vector, lifts)
 
-        return _change(state, lift)._replace(depths=depths), shift
+        return _change(state, lift)._replace(hold=hold), shift
 
     def expose(self, state: State, edge: Array) -> Any:
         return self.space.expose(rows.stack(self.at_edge(state)))
 
     def review(self, state: State, drawn: bool) -> Array:
-        return verdict(state.peaks)
+        return worst(verdict(state.peaks), holding.hold_status(state.hold))
 
     def linear_form(self) -> "HiddenForm":
         return HiddenForm(self, self.space)
@@ -213,7 +207,7 @@ class HiddenForm(AbstractLinearForm):
         return linear(self.stepper.bin_map(shared)).absorb(vectors, outcome)
 
     def pack(self, state: State) -> tuple[Array, Array | None]:
-        depths = None if state.depths is None else rows.stack(state.depths)
+        depths = state.hold and rows.stack(state.hold.depths)
         return rows.stack(self.stepper.at_edge(state)), depths
 
     def unpack(self, vectors: Rows) -> State:

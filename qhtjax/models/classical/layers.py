@@ -1,18 +1,34 @@
 """One bin of a chain whose classes feed each other and may lie any number of nats apart.
 
-A class that is held up (see `hold_up`) feeds others too much. That is harmless with two classes,
-but with more the one that it feeds may be as deep. So here each class takes the step alone, and
-the results are added with their true weights.
+A class that is held up (see `holding`) feeds others too much, so that a record may have to be
+refused. Here each class takes the step alone, and the results are added with their true weights.
 """
+
+from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from qhtjax.solvers.bin_map import AbstractBinMap, Outcome
-from qhtjax.solvers.coordinates import NO_WEIGHT, holding_floor
+from qhtjax.solvers.classes import Classes
+from qhtjax.solvers.coordinates import NO_WEIGHT
+from qhtjax.solvers.holding import Floors
+from qhtjax.tracing import is_concrete
 
 _LARGEST_EXPONENT = 80.0
+_TRACED_CLASSES = 16  # states up to which a traced chain takes each as a class
+
+
+def class_members(classes: Classes | None, nodes: int, dtype: Any) -> Any:
+    """The `members` for `absorb_by_class`, or `None` if holding up is to serve."""
+    if classes is None or not classes.feed or classes.count < 3:
+        return None
+    if not is_concrete(classes):
+        return np.eye(nodes, dtype=dtype) if nodes <= _TRACED_CLASSES else None
+    members = np.unique(classes.links & classes.links.T, axis=0)
+    return members.astype(dtype) if len(members) > 2 else None
 
 
 def absorb_by_class(
@@ -43,7 +59,7 @@ def absorb_by_class(
     fixed = jax.lax.stop_gradient(logs)[:, None]
     tops = jnp.where(arrived > 0, jnp.log(arrived) + fixed, NO_WEIGHT).max(0)
     shift = jnp.where(tops.max(0) > NO_WEIGHT, tops.max(0), 0)
-    lifts = jnp.maximum(holding_floor(vector.dtype) - (tops - shift[None]), 0)
+    lifts = jnp.maximum(Floors.of(vector.dtype).plain - (tops - shift[None]), 0)
     lifts = members.T @ jnp.where(tops > NO_WEIGHT, lifts, 0)
     factors = jnp.exp(jnp.minimum((logs - shift[None])[:, None] + lifts[None], _LARGEST_EXPONENT))
     vector = (afters * factors[:, :, None]).sum(0).reshape(vector.shape)

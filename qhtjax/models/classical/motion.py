@@ -11,7 +11,6 @@ import numpy as np
 from jax import Array
 
 from qhtjax.models.classical.process import Process
-from qhtjax.models.interface import LONGEST_BLOCK
 from qhtjax.solvers.classical.fokker_planck import FokkerPlanck
 from qhtjax.solvers.classical.implicit import Implicit
 from qhtjax.solvers.classical.midpoint import midpoint_errors
@@ -25,7 +24,6 @@ _TABULATED = 400  # cells up to which a grid's transport is a matrix
 _MOST_STEPS = 1000
 _STIFFEST = 1e9  # of a bin's motion on a large grid
 _AFFORDABLE, _MOST_NUMBERS = 2**22, 2**27  # that sub-steps handle in a bin, and at once
-_TRACED_CLASSES = 16  # states up to which a traced chain takes each as a class
 _RARE = 2.5  # how far above the tolerance the error of a bin with a jump may be
 _SPARE = 1e-2  # the weight of the nodes that the typical state leaves out
 
@@ -67,16 +65,12 @@ class Survey(eqx.Module):
         error: Their typical mean.
         jump: The same error, in a bin that holds a chain's largest jump.
         haste: The relative error in the functions' effect, from their changing within a bin.
-        classes: `(nodes, nodes)` for a chain: 1.0 within each class that nothing outside feeds.
-        together: The same, within every class.
     """
 
     errors: Array
     error: Array
     jump: Array
     haste: Array
-    classes: Array | None
-    together: Array | None
     status: Array
 
     @property
@@ -100,33 +94,14 @@ def survey(process: Process, values: Array, dt: Array, bins: Array, steps: int) 
     relative = jnp.sqrt(weights @ curvature**2 / jnp.where(spread > 0, spread, 1))
     rate = -2 * jnp.log(jnp.maximum(1 - jnp.sqrt(6 * relative), 1e-3))
 
-    jump, classes, together = jnp.zeros_like(dt), None, None
+    jump = jnp.zeros_like(dt)
     if isinstance(motion, Jumps):
         products = values @ values.T
         squares = jnp.diagonal(products)[:, None] + jnp.diagonal(products)[None] - 2 * products
         jump = jnp.where(motion.rates > 0, squares, 0).max() / 12
-        classes, together = _classes(motion.rates)
     errors = variance + curvature
     status = flag(Status.TOO_STIFF, ~(motion.norm <= (_STIFFEST if steps else LARGEST_NORM)))
-    return Survey(errors, errors @ typical, jump, rate**2 / 24, classes, together, status)
-
-
-def class_members(survey: Survey, dtype: Any) -> Any:
-    """The `members` for `absorb_by_class`, or `None` if holding up is exact without it."""
-    if survey.together is None or len(survey.together) < 3:
-        return None
-    if not is_concrete(survey.together):
-        size = len(survey.together)
-        return np.eye(size, dtype=dtype) if size <= _TRACED_CLASSES else None
-    members = np.unique(np.asarray(survey.together), axis=0)
-    return None if len(members) < 3 or np.all(survey.together == survey.classes) else members
-
-
-def held_block(swing: float | None) -> int:
-    """The bins after which a class that is held up must be looked at, given one bin's `swing`."""
-    if swing is None:
-        return 4
-    return 2 ** int(np.log2(np.clip(16 / max(swing, 1e-3), 1, LONGEST_BLOCK)))
+    return Survey(errors, errors @ typical, jump, rate**2 / 24, status)
 
 
 def substeps_for(solver: Any, error: float | None, lattice: Lattice, numbers: int) -> int:
@@ -147,14 +122,3 @@ def _typical_state(motion: AbstractMotion, initial: Array, bins: Array, steps: i
     identity = jnp.eye(len(initial), dtype=initial.dtype)
     mean = jnp.abs(jnp.linalg.solve(identity - time * motion.matrix, initial))
     return mean / mean.sum()
-
-
-def _classes(rates: Array) -> tuple[Array, Array]:
-    def spread(reaches: Array, _: None) -> tuple[Array, None]:
-        return (reaches @ reaches > 0).astype(rates.dtype), None
-
-    links = ((rates > 0) | np.eye(len(rates), dtype=bool)).astype(rates.dtype)
-    reaches = jax.lax.scan(spread, links, length=len(rates).bit_length())[0] > 0
-    together = reaches & reaches.T
-    unfed = (reaches == together).all(0)
-    return (together & unfed[None]).astype(rates.dtype), together.astype(rates.dtype)

@@ -12,12 +12,14 @@ from jax import Array
 
 from qhtjax.models.classical import motion as moving
 from qhtjax.models.classical.guard import Guard
+from qhtjax.models.classical.layers import class_members
 from qhtjax.models.classical.motion import known
 from qhtjax.models.classical.process import Process
 from qhtjax.models.classical.stepper import ClassicalStepper
 from qhtjax.models.interface import LONGEST_BLOCK, Clock, NoiseShape
 from qhtjax.models.linear_form import Space
 from qhtjax.solvers.bin_map import AbstractBinMap
+from qhtjax.solvers.classes import find_classes
 from qhtjax.solvers.classical.counted import Counted
 from qhtjax.solvers.classical.emission import Emission
 from qhtjax.solvers.classical.midpoint import Midpoint, strengths
@@ -27,6 +29,7 @@ from qhtjax.solvers.classical.transport import AbstractMotion, Jumps
 from qhtjax.solvers.classical.zakai import StockStep
 from qhtjax.solvers.counts import count_limit, count_powers, may_overflow
 from qhtjax.solvers.exact import ExactMap
+from qhtjax.solvers.holding import block_length
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.stock import LARGEST_STEP, Stock
@@ -102,15 +105,14 @@ def plan(
         maps = run(_build, process.motion, emission, dt, route, steps)
     if isinstance(maps, Midpoint) and not traced:
         maps = specialised(maps)
-    classes = survey.motion.classes
-    if draws or (classes is not None and is_concrete(classes) and classes.all()):
-        classes = None
-    members = None if classes is None else moving.class_members(survey.motion, dt.dtype)
+    classes = None if draws or process.on_grid else find_classes(process.links)
+    members = class_members(classes, process.nodes, dt.dtype)
+    block = block_length(seen and float(seen.swing), LONGEST_BLOCK, process.nodes)
     unrolled = members is None and not process.on_grid and process.nodes <= _UNROLLED
     xp = jnp if traced else np
     return ClassicalStepper(
         maps=maps,
-        space=Space(process.shape, None, unrolled, closed=process.closed),
+        space=Space(process.shape, None, unrolled),
         initial=process.initial,
         points=points,
         rates=xp.concatenate([emission.signals, emission.means], 1).T,
@@ -121,7 +123,7 @@ def plan(
         members=members,
         shadowed=process.on_grid and isinstance(maps, Midpoint) and not draws,
         status=status,
-        block=LONGEST_BLOCK if classes is None else moving.held_block(seen and float(seen.swing)),
+        block=LONGEST_BLOCK if classes is None else block,
         noise=NoiseShape(currents, 1 + counters, route.substeps),
         most_counts=max_counts,
     )

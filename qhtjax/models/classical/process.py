@@ -10,7 +10,7 @@ from qhtjax.solvers.classical.emission import Emission
 from qhtjax.solvers.classical.fokker_planck import FokkerPlanck
 from qhtjax.solvers.classical.transport import AbstractMotion, Jumps
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module, is_concrete
+from qhtjax.tracing import array_module
 
 
 class Process(eqx.Module):
@@ -39,12 +39,9 @@ class Process(eqx.Module):
         return isinstance(self.motion, FokkerPlanck)
 
     @property
-    def closed(self) -> Any:
-        """Which states of a chain are never left, or `None` if none is known to be."""
-        if not isinstance(self.motion, Jumps):
-            return None
-        closed = (self.motion.rates == 0).all(1)
-        return None if is_concrete(closed) and not closed.any() else closed
+    def links(self) -> Any:
+        """`[to, from]` for a chain: whether it jumps that way. On a grid, `None`."""
+        return self.motion.rates.T > 0 if isinstance(self.motion, Jumps) else None
 
     def astype(self, dtype: Any) -> "Process":
         return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, self)

@@ -65,10 +65,6 @@ class ClassicalStepper(AbstractHiddenStepper):
     def node_masses(self, vector: Rows) -> Rows:
         return vector
 
-    def class_masses(self, masses: Rows) -> tuple[Rows, Array]:
-        totals = rows.each(jnp.maximum, Matrix(self.classes)(masses), masses)
-        return totals, jnp.diagonal(self.classes) > 0
-
     @property
     def footprint(self) -> int:
         return len(self.initial) * self.maps.footprint

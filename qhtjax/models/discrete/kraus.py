@@ -75,12 +75,12 @@ def reachable(kraus: Any, initial: Any) -> tuple[int, ...]:
 
 
 def links(kraus: Any) -> Any:
-    """Entry `[i, j]` says whether some operator takes the level j to another level i."""
-    pattern = (array_module(kraus).asarray(kraus) != 0).any((0, 1, 2))
-    return pattern & ~np.eye(len(pattern), dtype=bool)
+    """Entry `[i, j]` says whether some operator takes the level j to the level i."""
+    return (array_module(kraus).asarray(kraus) != 0).any((0, 1, 2))
 
 
 def largest_swing(kraus: Any) -> float:
     """The most nats by which one concrete outcome can sink a level that it does not forbid."""
-    kept = (abs(np.diagonal(np.asarray(kraus), axis1=-2, axis2=-1)) ** 2).sum(2)
+    chances = (abs(np.asarray(kraus)) ** 2).sum(2)
+    kept = np.stack([chances.sum(-2), np.diagonal(chances, axis1=-2, axis2=-1)])
     return -float(np.log(np.min(kept[kept > 0], initial=0.9)))

@@ -14,11 +14,11 @@ from qhtjax.models.discrete.stepper import DiscreteStepper, Memory
 from qhtjax.models.interface import LONGEST_BLOCK, AbstractModel, AbstractStepper, Clock
 from qhtjax.models.modulated import as_array
 from qhtjax.models.quantum.equation import as_density_matrix, state_status
+from qhtjax.solvers.classes import Classes, find_classes
 from qhtjax.solvers.coordinates import to_coordinates
+from qhtjax.solvers.holding import block_length, nothing_held
 from qhtjax.status import Status, enforce, flag, worst
 from qhtjax.tracing import array_module, complex_dtype, is_concrete, real_dtype
-
-_HEADROOM = 40  # nats by which a population may sink between two checks
 
 
 class DiscreteModel(AbstractModel):
@@ -95,7 +95,7 @@ class DiscreteModel(AbstractModel):
         return jnp.asarray(as_density_matrix(self.initial), complex_dtype(self.dtype))
 
     def initial_memory(self) -> Memory:
-        return Memory(self.initial_state(), jnp.zeros(self.dimension, self.dtype))
+        return Memory(self.initial_state(), nothing_held(self.dimension, self.dtype))
 
     def plan(
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool
@@ -121,14 +121,14 @@ class DiscreteModel(AbstractModel):
             live = operators.reachable(kraus, state) or live
         support = maps.Support(self.dimension, live)
         tables, chances = maps.build(kraus, support)
-        unfed, block = _depths(kraus, draws)
+        classes, block = _held(kraus, draws)
         return DiscreteStepper(
             kraus=kraus,
             maps=tables,
             chances=chances,
             initial=to_coordinates(state).astype(dtype),
             first=clock.first,
-            unfed=unfed,
+            classes=classes,
             status=status,
             support=support,
             cycle=self.cycle,
@@ -136,12 +136,12 @@ class DiscreteModel(AbstractModel):
         )
 
 
-def _depths(kraus: Any, draws: bool) -> tuple[Any, int]:
-    """The levels whose populations only the record can revive, and the steps between checks."""
-    unfed = ~operators.links(kraus).any(1)
-    if draws or (is_concrete(unfed) and not unfed.any()):
+def _held(kraus: Any, draws: bool) -> tuple[Classes | None, int]:
+    """The classes to hold up, since only a given record can revive one, and the block length."""
+    classes = None if draws else find_classes(operators.links(kraus))
+    if classes is None:
         return None, LONGEST_BLOCK
     if not is_concrete(kraus):
-        return unfed, 2
-    steps = np.clip(_HEADROOM / operators.largest_swing(kraus), 1, LONGEST_BLOCK)
-    return unfed, 2 ** int(np.log2(steps))
+        return classes, 2
+    # That is the worst step, not a typical one.
+    return classes, block_length(operators.largest_swing(kraus) / 2, LONGEST_BLOCK, kraus.shape[-1])

@@ -11,19 +11,19 @@ import numpy as np
 from jax import Array
 
 from qhtjax.models.discrete import maps
-from qhtjax.models.discrete.kraus import links
 from qhtjax.models.discrete.maps import FEW, AbstractOutcomeMaps, FewTables, Support, at_step
 from qhtjax.models.interface import AbstractStepper, NoiseShape
 from qhtjax.models.linear_form import AbstractLinearForm, Space
 from qhtjax.models.modulated import as_matrix
 from qhtjax.models.quantum.equation import is_hermitian
 from qhtjax.models.quantum.stepper import Readout
-from qhtjax.solvers import coordinates, rows
+from qhtjax.solvers import coordinates, holding, rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.choice import choose, labels
+from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.coordinates import to_coordinates, to_matrix
+from qhtjax.solvers.holding import Hold
 from qhtjax.solvers.rows import Matrix, Rows
-from qhtjax.status import Status
 from qhtjax.tracing import array_module, complex_dtype, forbid_derivative, is_concrete, once
 
 _UNROLLED = FEW + 1  # coordinates up to which a state is a tuple of scalars
@@ -38,12 +38,12 @@ _NO_DERIVATIVE = (
 
 class State(NamedTuple):
     vector: Rows  # the coordinates of the support
-    depths: Rows | None  # see `hold_up`
+    hold: Hold | None
 
 
 class Memory(NamedTuple):
     matrix: Array
-    depths: Array
+    held: Array  # see `holding.remember`
 
 
 class DiscreteStepper(AbstractStepper):
@@ -52,7 +52,7 @@ class DiscreteStepper(AbstractStepper):
     Attributes:
         chances: For each step, the functionals of the outcomes' probabilities.
         first: The step of the run's first bin.
-        unfed: Which levels no operator fills, or `None` if that does not matter.
+        classes: Those to hold up, or `None`.
     """
 
     kraus: Array
@@ -60,7 +60,7 @@ class DiscreteStepper(AbstractStepper):
     chances: Matrix
     initial: Array
     first: Any
-    unfed: Any
+    classes: Classes | None
     status: Any
     support: Support
     cycle: bool = eqx.field(static=True)
@@ -99,22 +99,22 @@ class DiscreteStepper(AbstractStepper):
         return self._unrolled and len(self.support.live) <= 4 and self.kraus.shape[1] <= 4
 
     def start(self, lanes: int, memory: Memory | None = None) -> State:
-        depths = jnp.zeros((self.support.dimension, lanes), self.dtype)
         vector: Rows
         if memory is not None:
-            vector = to_coordinates(memory.matrix).T.astype(self.dtype)
-            vector, depths = self.support.restrict(vector), memory.depths.T.astype(self.dtype)
+            vector = self.support.restrict(to_coordinates(memory.matrix).T.astype(self.dtype))
             vector = tuple(vector) if self._unrolled else vector
         elif self._unrolled:
             vector = tuple(jnp.full(lanes, self.initial[i]) for i in self.support.live)
         else:
             vector = jnp.tile(self.support.restrict(self.initial[:, None]), (1, lanes))
-        return State(vector, None if self.unfed is None else rows.unstack(depths, vector))
+        return State(vector, Hold.start(self.classes, self._masses(vector), memory and memory.held))
+
+    def _masses(self, vector: Rows) -> Rows:
+        return coordinates.populations(self.support.embed(vector))
 
     def suspend(self, state: State, edge: Array) -> Memory:
-        matrices = self.expose(state, edge)
-        depths = jnp.zeros(matrices.shape[:2], self.dtype)
-        return Memory(matrices, depths if state.depths is None else rows.stack(state.depths).T)
+        held = holding.remember(state.hold, self._masses(rows.stack(state.vector)))
+        return Memory(self.expose(state, edge), held)
 
     def prepare(self, bins: Array) -> Array | None:
         steps, bins = len(self.kraus), self.first + bins
@@ -145,8 +145,8 @@ class DiscreteStepper(AbstractStepper):
         weight = rows.total(chosen)
         exponent = once(rows.binary_exponent(weight))
         factor = jnp.where(once(weight > 0), rows.power_of_two(-exponent, self.dtype), 0)
-        after = state._replace(vector=rows.scale(vector, factor))
-        return after, rows.log_of_power(exponent, self.dtype)
+        log = rows.log_of_power(exponent, self.dtype)
+        return State(rows.scale(vector, factor), holding.note(state.hold, log)), log
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         # The wider margin keeps rounding from drawing what `absorb` would forbid.
@@ -154,18 +154,19 @@ class DiscreteStepper(AbstractStepper):
         return Outcome((), (choose(weights, noise.uniforms[0]),))
 
     def settle(self, state: State) -> tuple[State, Array]:
-        support, depths = self.support, state.depths
+        support, hold = self.support, state.hold
         forbidden = support.trace(state.vector) == 0
         vector, log = self._normalise(state.vector)
-        if support.coherent or depths is not None:
+        if support.coherent or hold is not None:
             vector = support.embed(vector)
             vector = coordinates.repair(vector) if support.coherent else vector
-            if depths is not None:
-                vector, depths, shift = coordinates.hold_up(vector, depths, self.unfed)
-                log += shift
+            if hold is not None:
+                masses = coordinates.populations(vector)
+                lifts, hold, shift = holding.lift_masses(self.classes, masses, hold)
+                vector, log = coordinates.lift(vector, lifts), log + shift
             vector, more = self._normalise(support.restrict(vector))
             log += more
-        return State(vector, depths), jnp.where(forbidden, -jnp.inf, log)
+        return State(vector, hold), jnp.where(forbidden, -jnp.inf, log)
 
     def _normalise(self, vector: Rows) -> tuple[Rows, Array]:
         trace = self.support.trace(vector)
@@ -189,7 +190,7 @@ class DiscreteStepper(AbstractStepper):
         return jax.tree.map(lambda x: x[:, self.support.indices], Readout.of(stacked, real))
 
     def review(self, state: State, drawn: bool) -> Array:
-        return jnp.int32(Status.OK)
+        return jnp.asarray(holding.hold_status(state.hold))
 
     def linear_form(self) -> "DiscreteForm":
         dimension, stepper = self.support.dimension, self
@@ -197,9 +198,7 @@ class DiscreteStepper(AbstractStepper):
             whole = Support(dimension, tuple(range(dimension**2)))
             tables, chances = maps.build(self.kraus, whole)
             stepper = dataclasses.replace(self, maps=tables, chances=chances, support=whole)
-        closed = ~links(self.kraus).any(0)
-        closed = None if is_concrete(closed) and not closed.any() else closed
-        return DiscreteForm(stepper, Space((), dimension, stepper._unrolled, None, closed))
+        return DiscreteForm(stepper, Space((), dimension, stepper._unrolled))
 
 
 class DiscreteForm(AbstractLinearForm):
@@ -211,7 +210,7 @@ class DiscreteForm(AbstractLinearForm):
         return after, jnp.zeros((), self.stepper.dtype)
 
     def pack(self, state: State) -> tuple[Array, Array | None]:
-        return rows.stack(state.vector), None if state.depths is None else rows.stack(state.depths)
+        return rows.stack(state.vector), state.hold and rows.stack(state.hold.depths)
 
     def unpack(self, vectors: Rows) -> State:
         return State(vectors, None)

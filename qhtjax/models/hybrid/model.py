@@ -20,6 +20,7 @@ from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
 from qhtjax.models.linear_form import Space
 from qhtjax.models.quantum.equation import as_density_matrix
 from qhtjax.models.quantum.model import QuantumModel
+from qhtjax.solvers.holding import nothing_held
 from qhtjax.solvers.terms import refuse_counters
 from qhtjax.tracing import RealLeaves, complex_dtype, is_concrete
 
@@ -124,7 +125,8 @@ class HybridModel(AbstractModel):
 
     def initial_memory(self) -> Memory:
         vector = self.to_coordinates()
-        return Memory(vector, jnp.zeros_like(self._space.masses(vector)), 0 * vector[0])
+        held = nothing_held(len(self._space.masses(vector)), vector.dtype)
+        return Memory(vector, held, 0 * vector[0])
 
     def marginals(self, states: Array) -> tuple[Array, Array]:
         """The probabilities of x, and the density matrix of the system, for each of `states`."""

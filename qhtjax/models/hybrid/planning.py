@@ -11,18 +11,19 @@ from jax import Array
 
 from qhtjax.models.classical import motion as moving
 from qhtjax.models.classical.guard import Guard
+from qhtjax.models.classical.layers import class_members
 from qhtjax.models.classical.motion import known
 from qhtjax.models.classical.process import Process
-from qhtjax.models.density_form import closed_levels
 from qhtjax.models.hybrid.nodes import Nodes
 from qhtjax.models.hybrid.stepper import HybridStepper
-from qhtjax.models.interface import LONGEST_BLOCK, Clock, NoiseShape
+from qhtjax.models.interface import Clock, NoiseShape
 from qhtjax.models.linear_form import Space
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum import planning as quantum
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.timeline import Timeline
+from qhtjax.solvers.classes import Classes, find_classes
 from qhtjax.solvers.classical.transport import AbstractMotion, AbstractTransport
 from qhtjax.solvers.counts import count_limit
 from qhtjax.solvers.formats import dense
@@ -33,7 +34,7 @@ from qhtjax.solvers.stages import TAYLOR_REACH
 from qhtjax.solvers.substeps import Lattice
 from qhtjax.solvers.survey import Survey
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import compiled, is_concrete
+from qhtjax.tracing import array_module, compiled, is_concrete
 
 _MOST_TAYLOR_STEPS = 1000
 
@@ -73,38 +74,45 @@ def plan(
     coarse = flag(Status.TOO_COARSE, outer.worst > tolerance * substeps**2)
     status = worst(status, coarse, first.status.max())
 
-    unfed = np.zeros(example.dimension, bool)
-    if first.unfed is not None:
-        unfed = steppers.map(lambda each: each.unfed).all(0)
-    reducible = outer.classes is not None and not (seen and outer.classes.all())
-    holds = not draws and (reducible or not is_concrete(unfed) or bool(unfed.any()))
-    swing = seen and 2 * example.channels[0] * float(inner.signal) ** 2 + 4 * float(inner.clicks)
+    classes, members = (None, None) if draws else _classes(process, steppers)
     noise = first.noise_shape
     return HybridStepper(
         systems=steppers,
         transport=compiled(_transport)(process.motion, dt / substeps, steps),
-        space=Space(
-            process.shape, first.structure.dimension, False, first.basis, _closed(process, steppers)
-        ),
+        space=Space(process.shape, first.structure.dimension, False, first.basis),
         initial=steppers.map(lambda each, weight: weight * each.initial, process.initial).ravel(),
         points=points,
         guard=Guard.of(process, outer.errors / tolerance / substeps**2 if steps else None),
-        classes=(outer.classes, unfed) if holds else None,
-        members=moving.class_members(outer, dtype) if holds else None,
+        classes=classes,
+        members=members,
         status=status,
         clips=process.on_grid,
-        block=moving.held_block(swing) if holds else LONGEST_BLOCK,
+        block=quantum.held_block(
+            classes, inner, example.channels[0], process.nodes * example.dimension
+        ),
         noise=NoiseShape(noise.normals, noise.uniforms + 1, substeps),
         most_counts=first.max_counts,
     )
 
 
-def _closed(process: Process, steppers: Nodes) -> Any:
-    """See `Space.closed`."""
-    levels = steppers.map(lambda each: closed_levels(each.timeline.equation))
-    if process.closed is None or levels is None:
-        return None
-    return (process.closed[:, None] & levels).ravel()
+def _classes(process: Process, steppers: Nodes) -> tuple[Classes | None, Any]:
+    """Those of the levels at all nodes, and the `members` for `absorb_by_class` or `None`."""
+    nodes, levels = process.nodes, steppers.example.structure.dimension
+    within = np.ones((nodes, levels, levels), bool)
+    if steppers.example.unfed is not None:
+        within = steppers.map(lambda each: each.unfed.links)
+        within = within if (seen := known(within)) is None else seen
+    if process.links is None:
+        shared = find_classes(within.any(0))
+        return shared and shared.shared_out(np.tile(np.arange(levels), nodes)), None
+    hidden = find_classes(process.links)
+    if is_concrete(within) and within.all():
+        members = class_members(hidden, nodes, process.initial.dtype)
+        return hidden and hidden.shared_out(np.repeat(np.arange(nodes), levels)), members
+    xp, same = array_module(within, process.links), np.eye(nodes, dtype=bool)
+    jumps = process.links[:, None, :, None] & np.eye(levels, dtype=bool)[None, :, None]
+    links = jumps | xp.asarray(within)[:, :, None] & same[:, None, :, None]
+    return find_classes(links.reshape(nodes * levels, -1)), None
 
 
 def _timeline(system: QuantumModel, clock: Clock, dtype: np.dtype) -> Timeline:

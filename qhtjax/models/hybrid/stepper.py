@@ -11,7 +11,7 @@ import numpy as np
 from jax import Array
 
 from qhtjax.models.classical.functions import on_points
-from qhtjax.models.classical.guard import Guard, verdict
+from qhtjax.models.classical.guard import Guard
 from qhtjax.models.classical.hidden import AbstractHiddenStepper, Readout, State
 from qhtjax.models.hybrid.nodes import Nodes
 from qhtjax.models.interface import NoiseShape
@@ -75,11 +75,7 @@ class AtEachNode(AbstractBinMap):
 
 
 class HybridStepper(AbstractHiddenStepper):
-    """`systems` holds the `QuantumStepper` of each node, and `transport` is that of a sub-step.
-
-    `classes` is a pair: that of the hidden process (`None` if it is one class), and for each level
-    whether nothing feeds it.
-    """
+    """`systems` holds the `QuantumStepper` of each node, and `transport` is that of a sub-step."""
 
     systems: Nodes
     transport: AbstractTransport
@@ -141,18 +137,6 @@ class HybridStepper(AbstractHiddenStepper):
     def node_masses(self, vector: Rows) -> Rows:
         return AtEachNode(self.systems, self.space.levels).masses(vector)
 
-    def class_masses(self, masses: Rows) -> tuple[Rows, Array]:
-        """A class is an unfed level in a hidden class or, if all are fed, a whole hidden class."""
-        (hidden, levels), shape = self.classes, masses.shape
-        masses = masses.reshape(self.systems.count, self.space.levels, -1)
-        totals = jnp.where(levels.any(), masses, masses.sum(1, keepdims=True))
-        totals = (
-            totals.sum(0, keepdims=True) if hidden is None else jnp.tensordot(hidden, totals, 1)
-        )
-        unfed = jnp.ones(len(masses), bool) if hidden is None else jnp.diagonal(hidden) > 0
-        unfed = unfed[:, None] & (levels | ~levels.any())[None]
-        return jnp.maximum(totals, masses).reshape(shape), unfed.ravel()
-
     @property
     def footprint(self) -> int:
         return 2 * self.systems.count * self.space.levels**2 * self._map_footprint()
@@ -209,4 +193,4 @@ class HybridStepper(AbstractHiddenStepper):
         last = quantum.State(vector, vector if self.systems.example.watch else None, None)
         systems = self.systems.map(lambda system: system.review(last, False))
         leaked = [] if state.leaked is None else [truncation.status(state.leaked)]
-        return worst(verdict(state.peaks), systems.max(), *leaked)
+        return worst(super().review(state, drawn), systems.max(), *leaked)

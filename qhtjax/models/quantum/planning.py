@@ -10,16 +10,17 @@ import numpy as np
 from qhtjax.models.interface import LONGEST_BLOCK, Clock
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, state_status
-from qhtjax.models.quantum.ladders import find_rungs
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
 from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.models.quantum.truncation import Truncated, leak_rates
 from qhtjax.solvers.bin_map import Structure
+from qhtjax.solvers.classes import Classes, find_classes
 from qhtjax.solvers.coordinates import functional, to_coordinates
 from qhtjax.solvers.counts import count_limit, may_overflow
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.formats import dense
+from qhtjax.solvers.holding import block_length
 from qhtjax.solvers.rows import Matrix
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
@@ -136,7 +137,6 @@ def plan(
     resumed = clock.piece and equation.varies  # earlier bins may have mixed the state
     strong = survey.strong & isinstance(solver, Splitting)
     unfed, block = depths(survey, structure, draws)
-    unfed, feeders = find_rungs(equation, state, unfed)
     return QuantumStepper(
         timeline=timeline,
         maps=maps,
@@ -147,7 +147,6 @@ def plan(
         pure=None if resumed else _stays_pure(state, survey, solver, structure, dtype),
         surely_strong=concrete and bool(strong),
         unfed=unfed,
-        feeders=feeders,
         block=block,
         solver=solver,
         structure=structure,
@@ -188,16 +187,20 @@ def resolve(
         steps = resolved.steps
 
 
-def depths(survey: Any, structure: Structure, draws: bool) -> tuple[Any, int]:
-    """The levels whose populations only the record can revive, and the bins between checks."""
-    if draws or structure.dimension == 1 or (is_concrete(survey.fed) and survey.fed.all()):
-        return None, LONGEST_BLOCK
-    if not is_concrete(survey):
-        return ~survey.fed, LONGEST_BLOCK // 2
-    swing = 2 * structure.currents * float(survey.signal) ** 2 + 4 * float(survey.clicks)
-    return ~survey.fed, 2 ** int(
-        np.log2(np.clip(np.nan_to_num(16 / max(swing, 1e-3)), 1, LONGEST_BLOCK))
-    )
+def depths(survey: Survey, structure: Structure, draws: bool) -> tuple[Classes | None, int]:
+    """The classes to hold up, since only a given record can revive one, and the block length."""
+    classes = None if draws else find_classes(survey.links)
+    return classes, held_block(classes, survey, structure.currents, structure.dimension)
+
+
+def held_block(classes: Classes | None, survey: Any, currents: int, levels: int) -> int:
+    """The bins between two lifts of the `classes`. `survey` bounds `signal` and `clicks`."""
+    if classes is None:
+        return LONGEST_BLOCK
+    swing = None
+    if is_concrete(survey):
+        swing = 2 * currents * float(survey.signal) ** 2 + 4 * float(survey.clicks)
+    return block_length(swing, LONGEST_BLOCK, levels)
 
 
 def _stays_pure(state: Any, survey: Survey, solver: Any, structure: Structure, dtype: Any) -> Any:

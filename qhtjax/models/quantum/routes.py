@@ -17,12 +17,13 @@ from qhtjax.models.quantum import planning
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, check_size
 from qhtjax.models.quantum.large import planning as large
 from qhtjax.models.quantum.large.stepper import LargeStepper
-from qhtjax.models.quantum.large.structure import commute, has_unfed_level, is_understood, matrices
+from qhtjax.models.quantum.large.structure import commute, is_reducible, is_understood, matrices
 from qhtjax.models.quantum.large.timeline import is_known
 from qhtjax.models.quantum.planning import TABULATED, Request
 from qhtjax.models.quantum.stepper import KetMemory, Memory
 from qhtjax.models.quantum.truncation import Truncated
 from qhtjax.solvers.formats import structured
+from qhtjax.solvers.holding import nothing_held
 from qhtjax.solvers.large.survey import Profile
 from qhtjax.solvers.sparse import Dense
 from qhtjax.solvers.splitting import Splitting
@@ -63,10 +64,10 @@ def initial_state(equation: MasterEquation, initial: Any, dtype: Any) -> Array:
 
 
 def initial_memory(state: Array) -> KetMemory | Memory:
-    depths = jnp.zeros(len(state), state.real.dtype)
+    held, leaked = nothing_held(len(state), state.real.dtype), jnp.zeros((), state.real.dtype)
     if state.ndim == 1:
-        return KetMemory(state, depths, depths[0])
-    return Memory(state, jnp.eye(len(state), dtype=state.dtype), depths, depths[0])
+        return KetMemory(state, held, leaked)
+    return Memory(state, jnp.eye(len(state), dtype=state.dtype), held, leaked)
 
 
 def resumed(initial: Any, memory: Any) -> Any:
@@ -149,7 +150,7 @@ def _plan_sparse(request: Request) -> LargeStepper | None:
     stepper = large.plan(request, kets=kets, shows_kets=False)
     # Only the dense stepper holds up levels in the basis of the measurement, and takes sub-steps.
     bases = [basis for basis in stepper.timeline.bases if basis is not None]
-    if not request.draws and any(has_unfed_level(equation, basis) for basis in bases):
+    if not request.draws and any(is_reducible(equation, basis) for basis in bases):
         return None
     if is_concrete(stepper.status) and stepper.status == Status.TOO_COARSE:
         return None

@@ -12,14 +12,16 @@ from jax import Array
 
 from qhtjax.models.interface import AbstractStepper, NoiseShape
 from qhtjax.models.modulated import as_matrix
-from qhtjax.models.quantum import ladders, truncation
+from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import is_hermitian
 from qhtjax.models.quantum.structure import rotate
 from qhtjax.models.quantum.timeline import Timeline
-from qhtjax.solvers import coordinates, rows
+from qhtjax.solvers import coordinates, holding, rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
+from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.coordinates import dagger, functional, to_coordinates, to_matrix
 from qhtjax.solvers.formats import dense
+from qhtjax.solvers.holding import Hold
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.status import Status, flag, worst
@@ -37,9 +39,12 @@ _UNROLLED = 3  # levels up to which a state is a tuple of scalars
 class State(NamedTuple):
     vector: Rows
     visited: Array | None  # the sum of the states so far, if the step is to be judged on them
-    depths: Rows | None  # see `hold_up`
+    hold: Hold | None
     leaked: Array | None = None  # see `truncation`
-    marks: Array | None = None  # see `ladders`
+
+    @property
+    def depths(self) -> Rows | None:
+        return self.hold and self.hold.depths
 
 
 class Memory(NamedTuple):
@@ -47,26 +52,28 @@ class Memory(NamedTuple):
 
     matrix: Array
     basis: Array
-    depths: Array
+    held: Array  # see `holding.remember`
     leaked: Any = None
 
 
 class KetMemory(NamedTuple):
     ket: Array
-    depths: Array
+    held: Array  # see `holding.remember`
     leaked: Array
 
 
-def recall(memory: Memory | KetMemory, frame: Array, unfed: Any) -> tuple[Array, Array]:
-    """Stacked coordinates in the basis `frame`, and the depths of the levels that stay `unfed`."""
+def recall(memory: Memory | KetMemory, frame: Array, classes: Any) -> tuple[Array, Array]:
+    """Stacked coordinates in the basis `frame`, and what stays held of them in the `classes`."""
     if isinstance(memory, KetMemory):
         matrices = memory.ket[:, :, None] * memory.ket[:, None].conj()
-        memory = Memory(matrices, jnp.eye(len(frame))[None], memory.depths)
+        memory = Memory(matrices, jnp.eye(len(frame))[None], memory.held)
     old = memory.basis[0].astype(frame.dtype)
-    same, depths = (old == frame).all(), memory.depths.T.astype(frame.real.dtype)
-    kept = jnp.where(same & (False if unfed is None else unfed[:, None]), depths, 0)
-    vector = to_coordinates(memory.matrix.astype(old.dtype)).T
-    vector = coordinates.conjugate_by_diagonal(vector, jnp.exp((kept - depths) / 2))
+    same, vector = (old == frame).all(), to_coordinates(memory.matrix.astype(old.dtype)).T
+    options = (
+        holding.renew(x, coordinates.populations(vector), memory.held) for x in (classes, None)
+    )
+    lifts, kept = jax.tree.map(lambda a, b: jnp.where(same, a, b), *options)
+    vector = coordinates.lift(vector, lifts)
     turned = coordinates.act(lambda x: rotate(x, dagger(old) @ frame), vector)
     return jnp.where(same, vector, turned), kept
 
@@ -109,11 +116,10 @@ class QuantumStepper(AbstractStepper):
         maps: The map of every bin, or `None` if it varies.
         strong: Whether a current is drawn by a discrete choice, which has no derivative.
         pure: `[1.0]` if the state stays pure; `[0.0]` or `None` if not.
-        unfed: Which levels the dynamics never fill, or `None` if that does not matter.
+        unfed: The classes of levels to hold up, or `None`.
         support: The coordinates of `initial` that may be non-zero.
         watch: Whether `review` judges the step on the states visited.
         leaks: The functional of `truncation.leak_rates`, or `None`.
-        feeders: The matrix of `ladders.find_rungs`, or `None`.
     """
 
     timeline: Timeline
@@ -123,7 +129,7 @@ class QuantumStepper(AbstractStepper):
     status: Any
     strong: Any
     pure: Array | None
-    unfed: Any
+    unfed: Classes | None
     block: int = eqx.field(static=True)
     surely_strong: bool = eqx.field(static=True)
     solver: AbstractBinSolver = eqx.field(static=True)
@@ -132,7 +138,6 @@ class QuantumStepper(AbstractStepper):
     watch: bool = eqx.field(static=True)
     precision: np.dtype = eqx.field(static=True)
     leaks: Matrix | None = None
-    feeders: Any = None
 
     @property
     def max_counts(self) -> int:
@@ -165,10 +170,10 @@ class QuantumStepper(AbstractStepper):
 
     def start(self, lanes: int, memory: Memory | None = None) -> State:
         dimension = self.structure.dimension
-        unrolled, depths = dimension <= _UNROLLED, None
+        unrolled, held = dimension <= _UNROLLED, None
         vector: Rows
         if memory is not None:
-            vector, depths = recall(memory, self._frame, self.unfed)
+            vector, held = recall(memory, self._frame, self.unfed)
             vector = tuple(vector) if unrolled else vector
         elif unrolled:
             filled = {i: jnp.full(lanes, self.initial[i], self.dtype) for i in self.support}
@@ -179,11 +184,8 @@ class QuantumStepper(AbstractStepper):
         leaked = None if self.leaks is None else jnp.zeros(lanes, self.dtype)
         if memory is not None and memory.leaked is not None:
             leaked = memory.leaked.astype(self.dtype)
-        if self.unfed is None:
-            return State(vector, visited, None, leaked)
-        depths = jnp.zeros((dimension, lanes), self.dtype) if depths is None else depths
-        marks = None if self.feeders is None else jnp.zeros((dimension, lanes), jnp.int32)
-        return State(vector, visited, rows.unstack(depths, vector), leaked, marks)
+        hold = Hold.start(self.unfed, coordinates.populations(vector), held)
+        return State(vector, visited, hold, leaked)
 
     @property
     def _frame(self) -> Array:
@@ -192,10 +194,9 @@ class QuantumStepper(AbstractStepper):
 
     def suspend(self, state: State, edge: Array) -> Memory:
         matrices = to_matrix(rows.stack(state.vector).T)
-        depths = jnp.zeros(matrices.shape[:2], self.dtype)
-        depths = depths if state.depths is None else rows.stack(state.depths).T
+        held = holding.remember(state.hold, coordinates.populations(rows.stack(state.vector)))
         leaked = jnp.zeros(len(matrices), self.dtype) if state.leaked is None else state.leaked
-        return Memory(matrices, jnp.broadcast_to(self._frame, matrices.shape), depths, leaked)
+        return Memory(matrices, jnp.broadcast_to(self._frame, matrices.shape), held, leaked)
 
     def _reachable(self, vector: Rows) -> Rows:
         """Write out the coordinates that can ever be non-zero. The others cost nothing."""
@@ -223,7 +224,8 @@ class QuantumStepper(AbstractStepper):
             leaked = truncation.add_leak(state.leaked, leaving, self.leaks.entries)
             state = state._replace(leaked=leaked)
         vector, log = (self.maps or shared).absorb(vector, outcome)
-        return state._replace(vector=rows.conform(vector, state.vector)), scale + log
+        vector, hold = rows.conform(vector, state.vector), holding.note(state.hold, scale)
+        return state._replace(vector=vector, hold=hold), scale + log
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         outcome = (self.maps or shared).draw(coordinates.rescale_exactly(state.vector)[0], noise)
@@ -233,21 +235,19 @@ class QuantumStepper(AbstractStepper):
 
     def settle(self, state: State) -> tuple[State, Array]:
         vector, log = coordinates.rescale(state.vector)
+        hold = holding.note(state.hold, log)
         log = jnp.where(coordinates.trace(state.vector) == 0, -jnp.inf, log)
         if self.solver.positive:
             pure = None if self.pure is None else self.pure[0]
             vector, more = coordinates.rescale(coordinates.repair(vector, pure))
             log += more
-        depths = state.depths
-        if depths is not None:
-            vector, depths, shift = coordinates.hold_up(vector, depths, self.unfed)
-            vector, more = coordinates.rescale(vector)
+        if hold is not None:
+            masses = coordinates.populations(vector)
+            lifts, hold, shift = holding.lift_masses(self.unfed, masses, hold)
+            vector, more = coordinates.rescale(coordinates.lift(vector, lifts))
             log += shift + more
         visited = None if state.visited is None else state.visited + vector
-        marks = state.marks
-        if marks is not None:
-            marks = ladders.mark(marks, coordinates.populations(rows.stack(vector)), self.feeders)
-        return State(vector, visited, depths, state.leaked, marks), log
+        return State(vector, visited, hold, state.leaked), log
 
     def expose(self, state: State, edge: Array) -> Array:
         matrices = to_matrix(rows.stack(state.vector).T)
@@ -273,8 +273,7 @@ class QuantumStepper(AbstractStepper):
             status = flag(Status.STRONG_DERIVATIVE, refused)
         if state.leaked is not None:
             status = worst(status, truncation.status(state.leaked))
-        if state.marks is not None:
-            status = worst(status, flag(Status.LOST_LEVEL, (state.marks == ladders.LOST).any(0)))
+        status = worst(status, holding.hold_status(state.hold))
         if state.visited is None:
             return jnp.asarray(status)
         typical = to_matrix(coordinates.rescale(state.visited.sum(1, keepdims=True))[0][:, 0])

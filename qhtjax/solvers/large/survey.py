@@ -23,7 +23,7 @@ _RARE = 1e-7  # a chance in one bin that changes no result
 
 
 class Bounds(NamedTuple):
-    """What holds for any state. `signal`, `clicks` and `fed` are as in `Survey`.
+    """What holds for any state. `signal` and `clicks` are as in `Survey`.
 
     Attributes:
         flow: The size that the step's polynomial must cover.
@@ -38,7 +38,6 @@ class Bounds(NamedTuple):
     signal: Array
     clicks: Array
     strong: Array
-    fed: Array
 
 
 def bounds(generator: SparseGenerator, recipe: Recipe) -> Bounds:
@@ -46,7 +45,6 @@ def bounds(generator: SparseGenerator, recipe: Recipe) -> Bounds:
     zero = jnp.zeros((), generator.hamiltonian.diagonal.real.dtype)
     sizes = [recipe.size(flow) for flow in recipe.flows(generator)]
     norms = [detector.measured.norm for detector in generator.currents]
-    links = [generator.hamiltonian, *generator.jumps, *(x.dagger @ x for x in generator.jumps)]
     return Bounds(
         flow=Size(*(jnp.stack(each).max() for each in zip(*sizes, strict=True))),
         quanta=[norm**2 for norm in norms],
@@ -54,7 +52,6 @@ def bounds(generator: SparseGenerator, recipe: Recipe) -> Bounds:
         signal=2 * jnp.stack([zero, *norms]).max(),
         clicks=total([zero, *(counter.rate.norm for counter in generator.counters)]),
         strong=jnp.asarray(list(map(is_strong, generator.currents)), bool),
-        fed=total([(x - Banded.from_diagonal(x.diagonal)).dagger.column_sums for x in links]) > 0,
     )
 
 

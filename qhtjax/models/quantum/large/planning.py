@@ -15,9 +15,8 @@ from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.large import structure
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.timeline import SparseTimeline
-from qhtjax.models.quantum.planning import Request, check_inputs, depths
+from qhtjax.models.quantum.planning import Request, check_inputs, held_block
 from qhtjax.models.quantum.timeline import envelope
-from qhtjax.solvers.bin_map import Structure
 from qhtjax.solvers.counts import MOST_DIRECT_COUNTS, count_limit, likely_counts, may_overflow
 from qhtjax.solvers.large.exponential import Polynomial, Size
 from qhtjax.solvers.large.step import Recipe, Series, is_applied
@@ -73,8 +72,7 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
         else:
             step = run_once(SparseTimeline.build, timeline, np.zeros((), np.int32), recipe)
     peak = envelope(equation, clock, dtype)
-    shape = Structure(equation.dimension, (False,) * recipe.currents, (), (), 0, 0, False)
-    unfed, block = depths(bounds, shape, request.draws)
+    classes = None if request.draws else structure.classes(peak)
     return LargeStepper(
         timeline=timeline,
         profile=_profile(dataclasses.replace(timeline, equation=peak), recipe),
@@ -84,9 +82,9 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
         clock=clock,
         status=status,
         strong=bounds.strong & np.array([not each.degree for each in recipe.series], bool),
-        unfed=unfed,
+        classes=classes,
         leaks=truncation.leak_rates(peak, clock, dtype, request.truncated),
-        block=block,
+        block=held_block(classes, bounds, recipe.currents, equation.dimension),
         recipe=recipe,
         solver=solver,
         shows_kets=shows_kets,

@@ -15,9 +15,11 @@ from qhtjax.models.quantum import planning, truncation
 from qhtjax.models.quantum.equation import as_density_matrix, check_size, is_hermitian
 from qhtjax.models.quantum.large.timeline import SparseTimeline
 from qhtjax.models.quantum.stepper import KetMemory, Memory, as_observables, recall
-from qhtjax.solvers import coordinates
+from qhtjax.solvers import coordinates, holding
 from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.formats import structured
+from qhtjax.solvers.holding import Hold
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.flows import Links
 from qhtjax.solvers.large.step import Recipe, Step
@@ -31,7 +33,7 @@ from qhtjax.tracing import complex_dtype, is_concrete, is_differentiated, with_t
 class LargeState(NamedTuple):
     state: Array  # kets or density matrices, of weight 1
     visited: Array  # the sum of the populations so far
-    depths: Array | None  # see `hold_up`
+    hold: Hold | None
     leaked: Array  # see `truncation`
 
 
@@ -70,7 +72,7 @@ class LargeStepper(AbstractStepper):
     clock: Clock
     status: Any
     strong: Any
-    unfed: Any
+    classes: Classes | None
     leaks: Any
     block: int = eqx.field(static=True)
     recipe: Recipe = eqx.field(static=True)
@@ -106,16 +108,14 @@ class LargeStepper(AbstractStepper):
     def start(self, lanes: int, memory: Any = None) -> LargeState:
         """`memory` may also be an array of `(lanes, d)` kets."""
         dimension, wide = len(self.initial), complex_dtype(self.dtype)
-        depths, leaked = jnp.zeros((dimension, lanes), self.dtype), jnp.zeros(lanes, self.dtype)
+        held, leaked = None, jnp.zeros(lanes, self.dtype)
         if isinstance(memory, Memory | KetMemory) and not self.recipe.kets:
-            vectors, depths = recall(memory, jnp.eye(dimension, dtype=wide), self.unfed)
+            vectors, held = recall(memory, jnp.eye(dimension, dtype=wide), self.classes)
             state, leaked = _from_coordinates(vectors), memory.leaked
         elif isinstance(memory, KetMemory):
             state, leaked = memory.ket.T.astype(wide), memory.leaked
-            depths = memory.depths.T.astype(self.dtype)
-            kept = jnp.where(False if self.unfed is None else self.unfed[:, None], depths, 0)
-            state = forms.conjugate_by_diagonal(jnp.exp((kept - depths) / 2), state)
-            depths = kept
+            lifts, held = holding.renew(self.classes, forms.masses(state), memory.held)
+            state = forms.conjugate_by_diagonal(jnp.exp(lifts / 2), state)
         elif memory is not None:
             state = jnp.asarray(memory).T.astype(wide)
         else:
@@ -123,16 +123,16 @@ class LargeStepper(AbstractStepper):
             initial = jnp.asarray(initial).astype(wide)
             state = jnp.broadcast_to(initial[..., None], (*initial.shape, lanes))
         state = forms.normalise(state)[0]
-        held = None if self.unfed is None else depths
-        return LargeState(state, forms.masses(state), held, leaked.astype(self.dtype))
+        hold = Hold.start(self.classes, forms.masses(state), held)
+        return LargeState(state, forms.masses(state), hold, leaked.astype(self.dtype))
 
     def suspend(self, state: LargeState, edge: Array) -> KetMemory | Memory:
-        depths = (jnp.zeros_like(state.visited) if state.depths is None else state.depths).T
+        held = holding.remember(state.hold, state.visited)
         shown = self.expose(state, edge)
         if self.shows_kets:
-            return KetMemory(shown, depths, state.leaked)
+            return KetMemory(shown, held, state.leaked)
         basis = jnp.broadcast_to(jnp.eye(len(self.initial), dtype=shown.dtype), shown.shape)
-        return Memory(shown, basis, depths, state.leaked)
+        return Memory(shown, basis, held, state.leaked)
 
     def prepare(self, bins: Array) -> Array:
         """Only the bins: a block of steps that vary would outweigh the states."""
@@ -152,7 +152,8 @@ class LargeStepper(AbstractStepper):
         leaked = state.leaked
         if self.leaks is not None:
             leaked = truncation.add_leak(leaked, self.leaks @ forms.masses(after), self.leaks)
-        return state._replace(state=after, leaked=leaked), log
+        hold = holding.note(state.hold, log) if self.recipe.counters else state.hold
+        return state._replace(state=after, hold=hold, leaked=leaked), log
 
     def draw(self, shared: Array, state: LargeState, noise: Noise) -> Outcome:
         after, log, outcome = self._run(shared, state.state, None, noise)
@@ -161,18 +162,18 @@ class LargeStepper(AbstractStepper):
         return drawn
 
     def settle(self, state: LargeState) -> tuple[LargeState, Array]:
-        settled, depths, log = state.state, state.depths, jnp.zeros_like(state.leaked)
+        settled, hold, log = state.state, state.hold, jnp.zeros_like(state.leaked)
         if not self.recipe.kets:
             settled = with_tangent(_repaired, lambda tangent: tangent, settled)
         settled = forms.normalise(settled)[0]
-        if depths is not None:
-            lifts, depths, log = coordinates.lift_masses(forms.masses(settled), depths, self.unfed)
+        if hold is not None:
+            lifts, hold, log = holding.lift_masses(self.classes, forms.masses(settled), hold)
             settled, more = forms.normalise(
                 forms.conjugate_by_diagonal(jnp.exp(lifts / 2), settled)
             )
             log += more
         visited = state.visited + forms.masses(settled)
-        return LargeState(settled, visited, depths, state.leaked), log
+        return LargeState(settled, visited, hold, state.leaked), log
 
     def expose(self, state: LargeState, edge: Array) -> Array:
         shown = jnp.moveaxis(state.state, -1, 0)
@@ -206,6 +207,7 @@ class LargeStepper(AbstractStepper):
             self.profile.status(typical, self.recipe, self.solver.tolerance),
             flag(Status.STRONG_DERIVATIVE, refused),
             truncation.status(state.leaked),
+            holding.hold_status(state.hold),
         )
 
     def linear_form(self) -> DensityForm:

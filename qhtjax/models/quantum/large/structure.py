@@ -8,11 +8,12 @@ import numpy as np
 
 from qhtjax.models.modulated import map_matrices, terms
 from qhtjax.models.quantum.equation import MasterEquation
-from qhtjax.models.quantum.structure import eigenbasis, is_diagonal, rotate
+from qhtjax.models.quantum.structure import eigenbasis, rotate
+from qhtjax.solvers.classes import Classes, find_classes, find_sparse_classes
 from qhtjax.solvers.formats import structured
 from qhtjax.solvers.large.step import is_shift
 from qhtjax.solvers.sparse import AbstractOperator, probes, shift, total
-from qhtjax.tracing import is_concrete
+from qhtjax.tracing import array_module, is_concrete
 
 _DIAGONALISED = 512  # levels up to which a normal operator is measured in its eigenbasis
 
@@ -87,9 +88,22 @@ def highest_power(operator: Any, most: int) -> int:
     return most + 1
 
 
-def has_unfed_level(equation: MasterEquation, basis: np.ndarray) -> bool:
-    """Whether the dynamics never fill one of the vectors of `basis`, as far as is known."""
+def classes(equation: MasterEquation) -> Classes | None:
+    """Of the levels of an equation whose coefficients are constant."""
+
+    def pattern(operator: Any) -> tuple:
+        found = [(*term.operator.entries, term.coefficient) for term in terms(operator)]
+        parts = [(i, j, (values != 0) & (factor != 0)) for i, j, values, factor in found]
+        return tuple(array_module(x).concatenate(x) for x in zip(*parts, strict=True))
+
+    patterns = list(map(pattern, equation.operators))
+    driven = equation.hamiltonian is not None
+    return find_sparse_classes(equation.dimension, patterns[:driven], patterns[driven:])
+
+
+def is_reducible(equation: MasterEquation, basis: np.ndarray) -> bool:
+    """Whether the vectors of `basis` form several classes, as far as is known."""
     parts = [part for operator in equation.operators for part in matrices(operator)]
     rotated = [rotate(part.toarray(), basis) for part in parts if is_concrete(part)]
-    links = total([part != 0 for part in rotated if not is_diagonal(part)] or [np.eye(len(basis))])
-    return not (links * (1 - np.eye(len(basis)))).any(1).all()
+    links = total([part != 0 for part in rotated] or [np.eye(len(basis), dtype=bool)])
+    return find_classes(links) is not None

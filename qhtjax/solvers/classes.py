@@ -1,0 +1,135 @@
+"""Sorting levels into classes that reach each other, and finding which classes feed which."""
+
+import graphlib
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import equinox as eqx
+import jax
+import numpy as np
+import scipy.sparse
+from scipy.sparse.csgraph import connected_components
+
+from qhtjax.tracing import array_module, is_concrete
+
+MOST_LINKED = 64  # classes that feed or are fed; more are merged with their neighbours
+_FEW = 4  # levels, which may be unrolled and so are never grouped
+
+
+class Classes(eqx.Module):
+    """Groups of levels, each of which lies within one class.
+
+    Attributes:
+        reaches: `[to, from]` for the first groups, with a true diagonal. The rest have no links.
+        labels: The group of each level, or `None` if each is its own.
+        rungs: For each group, 1 plus the number of those that it feeds and that can sink; or 0
+            if there are none and nothing feeds it.
+        feed: False only if it is known that no class feeds another.
+    """
+
+    reaches: Any
+    labels: Any
+    rungs: Any
+    feed: bool = eqx.field(static=True)
+
+    def __init__(self, reaches: Any, labels: Any, count: int) -> None:
+        xp, feeds = array_module(reaches), reaches & ~reaches.T
+        sinks = ~reaches.all(1) | (count > len(reaches))  # what all others feed never does
+        below = (feeds & sinks[:, None]).sum(0, dtype=np.int32)
+        rungs = xp.where((below > 0) | feeds.any(1), below + 1, below)
+        self.reaches, self.labels = reaches, labels
+        self.rungs = xp.pad(rungs, (0, count - len(reaches)))
+        self.feed = xp is not np or bool(feeds.any())
+
+    @property
+    def count(self) -> int:
+        return len(self.rungs)
+
+    def reversed(self) -> "Classes":
+        """Those of the transposed map."""
+        return Classes(self.reaches.T, self.labels, self.count)
+
+    def shared_out(self, owners: np.ndarray) -> "Classes":
+        """Those of new levels, each of which is in the class of one of the old, its owner."""
+        labels = owners.astype(np.int32) if self.labels is None else self.labels[owners]
+        return Classes(self.reaches, labels, self.count)
+
+    @property
+    def links(self) -> Any:
+        """`[to, from]` for every two levels: whether weight can get from one to the other."""
+        if self.labels is None:
+            return self.reaches
+        xp = array_module(self)
+        padded = xp.pad(self.reaches, (0, self.count - len(self.reaches)))
+        return xp.asarray(padded | np.eye(self.count, dtype=bool))[self.labels][:, self.labels]
+
+
+def find_classes(links: Any) -> Classes | None:
+    """The classes of the boolean matrix `links[to, from]`; `None` if there is known to be one."""
+    size, concrete = len(links), is_concrete(links)
+    if size > (_FEW if concrete else MOST_LINKED):
+        return _on_host(lambda links: _condense(size, *np.nonzero(links)), size, links)
+    return _classes(_closure(np.asarray(links) if concrete else links), None, size)
+
+
+def find_sparse_classes(size: int, hamiltonians: Sequence, jumps: Sequence) -> Classes | None:
+    """`find_classes` for operators that are given as rows, columns and whether each is not 0."""
+
+    def condense(*both: Sequence) -> tuple[np.ndarray, np.ndarray, int]:
+        driven, jumped = ([np.stack([i[on], j[on]]) for i, j, on in each] for each in both)
+        # L†L links the columns that share a row. A further node for that row joins them.
+        shared = [x + np.array([[k * size], [0]]) for k, x in enumerate(jumped, 1)]
+        edges = [np.zeros((2, 0), int), *driven, *jumped, *shared, *(x[::-1] for x in shared)]
+        return _condense(size, *np.hstack(edges))
+
+    return _on_host(condense, size, hamiltonians, jumps)
+
+
+def _classes(reaches: Any, labels: Any, count: int) -> Classes | None:
+    one = count == 1 or (is_concrete(reaches) and len(reaches) == count and reaches.all())
+    return None if one else Classes(reaches, labels, count)
+
+
+def _on_host(condense: Callable, size: int, *given: Any) -> Classes | None:
+    """Run `condense` now or, on traced values, when they are known."""
+    if is_concrete(given):
+        return _classes(*condense(*jax.device_get(given)))
+    most = min(size, MOST_LINKED)
+
+    def padded(*given: Any) -> tuple[np.ndarray, np.ndarray]:
+        reaches, labels, _ = condense(*jax.tree.map(np.asarray, given))
+        return np.pad(reaches, (0, most - len(reaches))) | np.eye(most, dtype=bool), labels
+
+    shapes = jax.ShapeDtypeStruct((most, most), bool), jax.ShapeDtypeStruct((size,), np.int32)
+    return _classes(*jax.pure_callback(padded, shapes, *given, vmap_method="sequential"), size)
+
+
+def _closure(links: Any) -> Any:
+    reaches = links | np.eye(len(links), dtype=bool)
+    for _ in range(max(len(links) - 2, 0).bit_length()):
+        reaches = reaches.astype(np.float32) @ reaches.astype(np.float32) > 0
+    return reaches
+
+
+def _condense(size: int, targets: Any, sources: Any) -> tuple[np.ndarray, np.ndarray, int]:
+    """The fields of `Classes` for the first `size` nodes of a graph."""
+    nodes = max(size, targets.max(initial=0) + 1)
+    graph = scipy.sparse.coo_array((np.ones(len(targets), bool), (targets, sources)), (nodes,) * 2)
+    found, islands = (connected_components(graph, connection=x)[1] for x in ("strong", "weak"))
+    edges = np.stack([found[targets], found[sources]])
+    edges = np.unique(edges[:, edges[0] != edges[1]], axis=1)
+
+    sorter: graphlib.TopologicalSorter = graphlib.TopologicalSorter()
+    for target, source in edges.T.tolist():
+        sorter.add(target, source)
+    island = np.zeros(found.max() + 1, int)
+    island[found] = islands
+    linked = np.array(sorted(sorter.static_order(), key=island.__getitem__), int)
+    alone, kept = np.setdiff1d(found[:size], linked), min(len(linked), MOST_LINKED)
+
+    groups = np.zeros(len(island), np.int32)
+    groups[linked] = np.arange(len(linked)) * kept // max(len(linked), 1)
+    groups[alone] = kept + np.arange(len(alone))
+    links = np.zeros((max(kept, 1),) * 2, bool)
+    links[tuple(groups[edges])] = True
+    return _closure(links), groups[found[:size]], kept + len(alone)

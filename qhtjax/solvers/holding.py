@@ -1,0 +1,204 @@
+"""Keeping a class of levels from underflowing, since a record may revive it.
+
+A class that sinks, with all that feeds it, below a negligible weight is held there. Its depth says
+by how many nats it is then too large, and when it rises it first pays that off. This is exact,
+except that it feeds a shallower class too much. So the rungs of a ladder are held on floors far
+apart, as long as the range of a float lasts. A class that may still owe its weight to such feeding
+is in doubt, and a record that revives it is refused.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+from qhtjax.solvers import rows
+from qhtjax.solvers.classes import Classes
+from qhtjax.solvers.coordinates import NO_WEIGHT
+from qhtjax.solvers.rows import Rows, across, down, each
+from qhtjax.status import Status, flag
+from qhtjax.tracing import once
+
+_IN_DOUBT, _LOST = 1, 2
+_VISIBLE = -10.0  # the log of a weight that shows in the likelihood
+_APART, _APART_BRIEFLY = 16.0, 7.0  # nats below a class from which its feeder does no harm
+
+
+class Floors(NamedTuple):
+    """The logs of the weights at which classes are held: `plain`, or on the rungs of a ladder."""
+
+    plain: float
+    first: float
+    step: float
+    last: float
+
+    @classmethod
+    def of(cls, dtype: Any) -> "Floors":
+        return cls(-40, -28, -22, -50) if dtype == np.float32 else cls(-300, -100, -50, -500)
+
+
+class Hold(NamedTuple):
+    """What a filter keeps for each mass.
+
+    Attributes:
+        marks: 0, in doubt, or lost for good.
+        slump: The log of the least share of the weight that a bin has kept since the last lift.
+    """
+
+    depths: Rows
+    marks: Rows
+    slump: Array
+
+    @classmethod
+    def start(cls, classes: Classes | None, masses: Rows, memory: Any = None) -> "Hold | None":
+        """Nothing held yet, or what `remember` gave as `memory`."""
+        if classes is None:
+            return None
+        zero = jnp.zeros_like(rows.total(masses))
+        if memory is not None:
+            held = jnp.moveaxis(memory, 0, -1).astype(zero.dtype)
+            return cls(rows.unstack(held[0], masses), rows.unstack(held[1], masses), zero)
+        zeros = (zero,) * len(masses) if isinstance(masses, tuple) else jnp.zeros_like(masses)
+        return cls(zeros, zeros, zero)
+
+
+def block_length(swing: float | None, longest: int, levels: int) -> int:
+    """The bins between two lifts, if one moves the odds of two levels by about `swing` nats."""
+    room = 16 if levels <= 2 else 8  # nats; the floors of a ladder are closer
+    bins = room / (2 if swing is None else max(swing, 1e-3))
+    return 2 ** int(np.log2(np.clip(np.nan_to_num(bins), 1, longest)))
+
+
+def nothing_held(masses: int, dtype: Any) -> Array:
+    """One lane of what `remember` gives."""
+    return jnp.zeros((2, masses), dtype)
+
+
+def remember(hold: Hold | None, masses: Array) -> Array:
+    """The depths and marks of a settled state, as `(lanes, 2, masses)`."""
+    parts = [jnp.zeros_like(masses)] * 2 if hold is None else map(rows.stack, hold[:2])
+    return jnp.moveaxis(jnp.stack(list(parts)), -1, 0)
+
+
+def renew(classes: Classes | None, masses: Array, memory: Array) -> tuple[Array, Array]:
+    """Lifts, and the `memory` after them, for a stream whose `classes` may have changed."""
+    memory = memory.astype(masses.dtype)
+    depths, kept = memory[:, 0].T, jnp.zeros_like(masses)
+    if classes is not None:
+        heights = _grouped(classes, jnp.where(masses > 0, -depths, NO_WEIGHT))
+        kept = _spread(classes, _shallowest(classes, heights))
+    return jnp.minimum(kept - depths, 0), memory.at[:, 0].set(kept.T)
+
+
+def note(hold: Hold | None, log_share: Array) -> Hold | None:
+    """Take note that a bin kept only a share of the weight. The rest may be from a held class."""
+    if hold is None:
+        return None
+    return hold._replace(slump=jnp.minimum(hold.slump, jax.lax.stop_gradient(log_share)))
+
+
+def hold_status(hold: Hold | None) -> Any:
+    if hold is None:
+        return np.int32(Status.OK)
+    return flag(Status.LOST_LEVEL, rows.largest(hold.marks) == _LOST)
+
+
+def lift_masses(classes: Any, masses: Rows, hold: Hold) -> tuple[Rows, Hold, Array]:
+    """The log of a factor for each of the normalised `masses`, and the `hold` after it.
+
+    Also returns the log of a factor taken out, which is needed only if a held class has overtaken
+    all others. These only change the scale of the state, so they are held constant.
+    """
+    masses, hold = jax.lax.stop_gradient((rows.conform(masses, hold.depths), hold))
+    sizes, before, marks = (_grouped(classes, x) for x in (masses, hold.depths, hold.marks))
+    logs = each(lambda size: jnp.where(size > 0, jnp.log(size), NO_WEIGHT), sizes)
+    highest = rows.largest(each(jnp.subtract, logs, before))
+    shift = jnp.where(once((highest < _VISIBLE) & (highest > NO_WEIGHT)), highest, 0)
+    true = each(lambda log, depth, shift: log - depth - shift, logs, before, across(shift, logs))
+
+    floors = down(_floors(classes.rungs, shift.dtype), logs)
+    heights = each(lambda log, floor: jnp.minimum(log - floor, 0), true, floors)
+    depths = _shallowest(classes, heights)
+    if classes.feed:
+        slumped = each(
+            lambda log, depth, floor, slump: jnp.where(
+                depth > 0, jnp.maximum(log, floor - slump), log
+            ),
+            *(logs, before, floors, across(hold.slump, logs)),
+        )
+        marks = _doubt(classes, marks, logs, slumped, before, _APART_BRIEFLY)
+        marks = each(lambda x, log: jnp.where((x > 0) & (log > _VISIBLE), _LOST, x), marks, true)
+        lifted = each(jnp.add, true, depths)
+        marks = _doubt(classes, marks, lifted, lifted, depths, _APART)
+
+    depths = _spread(classes, depths)
+    lifts = each(
+        lambda mass, new, old, shift: jnp.where(mass > 0, new - old - shift, 0),
+        *(masses, depths, hold.depths, across(shift, masses)),
+    )
+    return lifts, Hold(depths, _spread(classes, marks), jnp.zeros_like(shift)), shift
+
+
+def _floors(rungs: Any, dtype: Any) -> Array:
+    floors, rungs = Floors.of(dtype), jnp.asarray(rungs, dtype)
+    stepped = jnp.maximum(floors.first + floors.step * (rungs - 1), floors.last)
+    return jnp.where(rungs > 0, stepped, floors.plain)
+
+
+def _shallowest(classes: Classes, heights: Rows) -> Rows:
+    """For each group, the least depth that it, or any with weight that reaches it, asks for."""
+    reached = _highest(classes.reaches, lambda theirs, _: theirs[0], (heights,))
+    highest = each(jnp.maximum, heights, reached)
+    return each(lambda height: jnp.where(height > NO_WEIGHT / 2, -height, 0), highest)
+
+
+def _doubt(
+    classes: Classes, marks: Rows, logs: Rows, largest: Rows, depths: Rows, apart: float
+) -> Rows:
+    """Mark what may have been fed too much, and clear what a sound feeder now outweighs."""
+
+    def unsound(theirs: tuple, own: tuple) -> Array:
+        return (theirs[0] > own[0] * (1 + 1e-6) + 1e-3) | (theirs[1] > 0)
+
+    def update(mark: Array, log: Array, own: Array, spurious: Array, sound: Array) -> Array:
+        own = jnp.maximum(own, log)
+        doubted = (mark > 0) | (spurious > jnp.maximum(own - apart, NO_WEIGHT / 2))
+        cleared = sound > jnp.maximum(own, spurious + apart)
+        return jnp.where(mark == _LOST, mark, (doubted & ~cleared).astype(mark.dtype) * _IN_DOUBT)
+
+    reaches, values = classes.reaches, (depths, marks, logs, largest)
+    feeds = reaches & ~reaches.T
+    own = _highest(reaches & reaches.T, lambda theirs, _: theirs[2], values)
+    spurious = _highest(feeds, lambda x, y: jnp.where(unsound(x, y), x[3], NO_WEIGHT), values)
+    sound = _highest(feeds, lambda x, y: jnp.where(unsound(x, y), NO_WEIGHT, x[2]), values)
+    return each(update, marks, logs, own, spurious, sound)
+
+
+def _highest(related: Any, function: Callable[[tuple, tuple], Array], values: tuple) -> Rows:
+    """For each group, the largest `function(theirs, own)` over those `related[own, theirs]`."""
+    size = len(related)
+    if isinstance(values[0], tuple):
+        groups = list(zip(*values, strict=True))
+        found = [
+            [jnp.where(related[i, j], function(x, own), NO_WEIGHT) for j, x in enumerate(groups)]
+            for i, own in enumerate(groups)
+        ]
+        return tuple(functools.reduce(jnp.maximum, row) for row in found)
+    pairs = function(tuple(x[None, :size] for x in values), tuple(x[:size, None] for x in values))
+    found = jnp.where(related[:, :, None], pairs, NO_WEIGHT).max(1)
+    return jnp.pad(found, ((0, len(values[0]) - size), (0, 0)), constant_values=NO_WEIGHT)
+
+
+def _grouped(classes: Classes, values: Rows) -> Rows:
+    if classes.labels is None:
+        return values
+    start = jnp.full((classes.count, values.shape[1]), NO_WEIGHT, values.dtype)
+    return start.at[classes.labels].max(values)
+
+
+def _spread(classes: Classes, values: Rows) -> Rows:
+    return values if classes.labels is None else values[classes.labels]
