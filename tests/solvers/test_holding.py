@@ -49,12 +49,19 @@ def hybrid(levels):
     return qht.HybridModel(hidden=still, system=lambda _: quantum(levels))
 
 
-def adaptive(levels):
-    def detector(operator):
-        controller = qht.FiniteStateController(settings=[[0.0]], transitions=[[]])
-        return qht.Adaptive(qht.Homodyne(operator), controller)
+class Steady(eqx.Module):
+    def init(self):
+        return 0.0
 
-    return quantum(levels, detector=detector)
+    def settings(self, state, time):
+        return state[None]
+
+    def update(self, state, seen):
+        return state
+
+
+def adaptive(levels):
+    return quantum(levels, lambda x: qht.Adaptive(qht.Homodyne(x), Steady()))
 
 
 def plain(model, record):

@@ -1,6 +1,5 @@
 """A pytree for each node of a hidden process, which stores what the nodes share only once."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any
 
@@ -8,6 +7,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 
+from qhtjax.models.lifted import Lifted
 from qhtjax.tracing import is_concrete
 
 
@@ -47,32 +47,13 @@ class Nodes(eqx.Module):
         return jax.vmap(one, axis_size=self.count)(self.varying, *arguments)
 
 
-@dataclasses.dataclass(frozen=True)
-class _Program:
-    """A traced function, compared by its text so that equal ones share a compilation."""
-
-    text: str
-    jaxpr: Any = dataclasses.field(compare=False)
-
-
-class _Lifted(eqx.Module):
-    values: list
-    program: _Program = eqx.field(static=True)
-
-    def __call__(self, time: Any) -> Any:
-        time = jnp.asarray(time).astype(self.program.jaxpr.invars[0].aval.dtype)
-        return jax.core.eval_jaxpr(self.program.jaxpr, self.values, time)[0]
-
-
 def lift_functions(tree: Any) -> Any:
     """`tree` with the traced values that its functions of time close over, such as x, as leaves."""
 
     def lift(leaf: Any) -> Any:
         if not callable(leaf):
             return leaf
-        traced = jax.make_jaxpr(lambda time: jnp.asarray(leaf(time)))(0.0)
-        if is_concrete(traced.consts):
-            return leaf
-        return _Lifted(list(traced.consts), _Program(str(traced.jaxpr), traced.jaxpr))
+        lifted = Lifted.of(lambda time: jnp.asarray(leaf(time)), 0.0)
+        return leaf if is_concrete(lifted) else lifted
 
     return jax.tree.map(lift, tree)
