@@ -66,6 +66,7 @@ from qhtjax.records.files.reading import read_array, read_pieces
 from qhtjax.records.peers import from_dynamiqs, from_qutip
 from qhtjax.records.record import Record
 from qhtjax.records.tags import TimeTags
+from qhtjax.resuming import resumable_errors
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status
@@ -165,6 +166,7 @@ __all__ = [
     "read_record",
     "rebin",
     "relative_entropy",
+    "resumable_errors",
     "retrofilter",
     "riccati",
     "save",
