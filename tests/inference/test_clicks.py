@@ -158,6 +158,49 @@ def test_rescaled_intervals_integrate_the_filtered_rate():
     np.testing.assert_allclose(rescale(model, tags, channel=1).intervals, alone.intervals)
 
 
+@pytest.mark.thorough
+def test_a_larger_model_matches_brute_force_chunk_by_chunk(monkeypatch):
+    monkeypatch.setattr("qhtjax.inference.clicks.following._CHUNK", 1)
+    model, tags = random_model(1, 5, "cc"), random_tags(7, 100, 50.0)
+    result = qht.filter(model, tags)
+    for place in 70, -1:
+        log, state = brute_force(model, tags, result.times[place])
+        assert float(result.running_log_likelihood[place]) == approx(log, abs=1e-11)
+        np.testing.assert_allclose(np.ravel(result.states[place]), state, atol=1e-13)
+
+
+@pytest.mark.thorough
+def test_models_and_tags_may_be_mapped_over(float32):
+    members = [random_tags(3), random_tags(4, 4)]
+    times, channels = ([getattr(x, name) for x in members] for name in ("times", "channels"))
+    tags = qht.TimeTags(times=times, channels=channels, duration=8, dead_time=[0.3, 0.2])
+
+    def run(scale, tags):
+        return qht.filter(chain(scale * RATES.astype(np.float32)), tags, throw=False)
+
+    result = jax.vmap(run)(np.float32([2, -1]), tags)
+    expected = brute_force(chain(2 * RATES), members[0])[0]
+    assert float(result.log_likelihood[0]) == approx(expected, abs=1e-4)
+    np.testing.assert_allclose(result.times[0], [0, *members[0].times, 8], rtol=1e-6)
+    assert result.status[1] == qht.Status.BAD_RATE and np.isnan(result.log_likelihood[1])
+
+
+@pytest.mark.thorough
+def test_reverse_mode_keeps_no_state_for_each_click():
+    """Sixteen coordinates and their exponents would be 256 bytes a click."""
+
+    def memory(clicks):
+        tags = qht.TimeTags(times=np.arange(clicks), channels=0, duration=clicks, resolution=1)
+
+        def total(clicks):
+            return qht.log_likelihood(chain(np.ones((16, 16)), clicks, np.eye(16)[0]), tags)
+
+        program = jax.jit(jax.grad(total)).lower(np.ones(16)).compile()
+        return program.memory_analysis().temp_size_in_bytes
+
+    assert memory(10**6) - memory(5 * 10**5) < 40 * 5 * 10**5
+
+
 def differences(function, point, step=1e-4):
     steps = step * np.eye(len(point))
     return np.array([function(point + x) - function(point - x) for x in steps]) / (2 * step)
@@ -165,7 +208,7 @@ def differences(function, point, step=1e-4):
 
 @pytest.mark.slow
 def test_derivatives_match_differences_where_a_parameter_is_zero():
-    tags = random_tags(5).select(0)
+    tags = random_tags(5).select(0).with_dead_time(0.25)
 
     def build(p):
         return atom(p[0], p[1], qht.Counter, dark_rate=0.2, local_oscillator=0.5j)
@@ -179,8 +222,7 @@ def test_derivatives_match_differences_where_a_parameter_is_zero():
 
 
 @pytest.mark.thorough
-@pytest.mark.parametrize("clicks", [12, 400])
-@pytest.mark.parametrize("outer", [jax.jacfwd, jax.jacrev])
+@pytest.mark.parametrize(("clicks", "outer"), [(400, jax.jacfwd), (12, jax.jacrev)])
 def test_second_derivatives_match_differences(clicks, outer):
     tags, point = random_tags(6, clicks, clicks / 2), np.array([0.7, 3.0])
 

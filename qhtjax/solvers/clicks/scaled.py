@@ -13,6 +13,8 @@ from jax import Array
 from qhtjax.solvers.rows import binary_exponent, power_of_two
 from qhtjax.tracing import once
 
+_LARGE = 20  # rows, from which an ordinary product is worth trying first
+
 
 class Scaled(NamedTuple):
     """`mantissa·2^(exponent + shift)`, as `(rows, columns, lanes)` with a `shift` for each lane.
@@ -50,7 +52,11 @@ class Scaled(NamedTuple):
         An entry that is small only because little time has passed keeps the power of the
         diagonal. Its derivative need not be as small as it is, and would overflow.
         """
-        product = self._product(other)
+        if len(self.mantissa) < _LARGE:
+            product = self._product(other)
+        else:
+            in_range = self._depth() + other._depth() < -jnp.finfo(self.shift.dtype).minexp - 16
+            product = jax.lax.cond(in_range, Scaled._plain_product, Scaled._product, self, other)
         diagonal = product.exponent + _exponents(product.mantissa).astype(self.shift.dtype)
         diagonal = jnp.diagonal(diagonal).T
         floor = jnp.minimum(diagonal[None], diagonal[:, None])
@@ -69,6 +75,14 @@ class Scaled(NamedTuple):
         terms = self.mantissa[:, :, None] * other.mantissa[None]
         exponents = self.exponent[:, :, None] + other.exponent[None]
         return Scaled(*_sum(terms, exponents, (1,)), self.shift + other.shift)
+
+    def _plain_product(self, other: "Scaled") -> "Scaled":
+        factors = (x.mantissa * _power(x.exponent) for x in (self, other))
+        product = jnp.einsum("ijl,jkl->ikl", *factors)
+        return Scaled(product, jnp.zeros_like(product), self.shift + other.shift)
+
+    def _depth(self) -> Array:
+        return -jnp.where(self.mantissa != 0, self.exponent, 0).min()
 
     def _normalised(self, floor: Array | None = None) -> "Scaled":
         change = _exponents(self.mantissa).astype(self.shift.dtype)
