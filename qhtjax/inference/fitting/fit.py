@@ -7,12 +7,15 @@ import jax
 import numpy as np
 import tqdm
 
-from qhtjax.inference.fitting.likelihood import REFUSALS, Likelihood, in_double_precision
+from qhtjax.inference.fitting.cases import as_list, batched
+from qhtjax.inference.fitting.likelihood import REFUSALS, Likelihood, TracedLikelihood
 from qhtjax.inference.fitting.parameters import Box, Layout
 from qhtjax.inference.fitting.result import Fit, covariance, flat_directions, flat_note
 from qhtjax.inference.fitting.search import CLOSE_ENOUGH, Summit, search
 from qhtjax.inference.fitting.surface import Surface
 from qhtjax.status import python_integer
+
+MOST_PARAMETERS = 1000
 
 _FEW = 16  # parameters up to which differences cost less than compiling and running a gradient
 
@@ -35,16 +38,16 @@ def fit(
 
     Args:
         build: Takes a pytree like `start`, and gives a model. It may also give
-            `(model, calibration)` for a record of raw values, or a list with one of either for
-            each record of a list.
+            `(model, calibration)`, or a list with one of either for each record of a list.
         start: A pytree of real or complex numbers and arrays.
         record: A `Record`, which may be a batch; `TimeTags`; or a list of these. All are
-            independent, and each starts from the model's initial state.
+            independent, and each starts from the model's initial state. For a calibration, it is
+            a `Record` of raw increments, or a dict of the arguments of `Calibration.record`.
         bounds: "positive", "unit" or `(low, high)`, where `None` is no limit and equal limits hold
             a value fixed; or a dict of these by name. Where the model refuses values below 0 or
             above 1, those bounds need not be given.
         autodiff: Whether to use reverse mode, if `build` can be traced, rather than differences.
-            By default it is used for more than 16 parameters.
+            By default it is used for more than 16 parameters, or for functions of time.
         throw: If `False`, a search that did not converge is returned instead of raising.
 
     >>> import qhtjax as qht
@@ -58,21 +61,20 @@ def fit(
     if not callable(build):
         raise ValueError("`build` must be a function that takes parameters and gives a model.")
     most = python_integer(max_iterations, "max_iterations")
-    records = list(record) if isinstance(record, list | tuple) else [record]
-    if not records:
-        raise ValueError("The list of records is empty.")
-    layout = Layout(start)
+    layout, records = Layout(start), as_list(record)
+    if (count := len(layout.vector)) > MOST_PARAMETERS:
+        raise ValueError(
+            f"`start` holds {count:,} numbers, and the limit is {MOST_PARAMETERS:,}. For more, "
+            "give the gradient of `qht.log_likelihood` to an Optax optimiser."
+        )
+    limits = layout.limits(bounds)
     with jax.enable_x64(True), _Progress(progress) as bar:
-        likelihood = Likelihood(build, layout, list(map(in_double_precision, records)), solver)
-        if not np.isfinite(likelihood.members(layout.vector)).all():
-            raise ValueError(
-                "The model at `start` forbids the record. Start where it is possible, for example "
-                "with a `dark_rate` above 0."
-            )
-        box = _box(likelihood, *layout.limits(bounds))
-        autodiff = box.free.sum() > _FEW if autodiff is None else autodiff
-        surface = Surface(likelihood, box, bool(autodiff), bar.report)
-        summit = search(surface, box.point(layout.vector), most)
+        if not isinstance(build(layout.tree(layout.vector)), list):
+            records = batched(records)
+        likelihood = Likelihood(build, layout, records, solver)
+        box = _box(likelihood, *limits)
+        likelihood = _ready(likelihood, autodiff, box.free.sum() > _FEW)
+        summit = search(Surface(likelihood, box, bar.report), box.point(layout.vector), most)
     result = _result(likelihood, box, summit, most)
     if throw and not result.converged:
         raise ValueError(f"{result.notes[0]} `throw=False` returns this last point:\n{result}")
@@ -92,18 +94,48 @@ class _Progress(tqdm.tqdm):
         self.update()
 
 
+def _ready(concrete: Likelihood, autodiff: bool | None, many: bool) -> Likelihood:
+    """The likelihood to use, sized for the start and checked there."""
+    start = concrete.layout.vector
+    # A concrete run is compiled again for each new Python function, such as a pulse shape.
+    holds_functions = any(map(callable, jax.tree.leaves(concrete.steppers(start))))
+    if autodiff or (autodiff is None and (many or holds_functions)):
+        chosen = TracedLikelihood(
+            concrete.build, concrete.layout, concrete.records, concrete.solver
+        )
+        try:
+            chosen.size_solver(start, ())
+            if not np.isfinite(chosen.value(start)):
+                raise ValueError(chosen.refusal)
+        except (*REFUSALS, TypeError) as error:  # JAX's errors about tracers are TypeErrors
+            if autodiff:
+                raise ValueError(
+                    f"`autodiff=True` needs a `build` and a model that JAX can trace: {error}"
+                ) from error
+        else:
+            return chosen
+    concrete.size_solver(start, ())
+    if not np.isfinite(concrete.members(start)).all():
+        raise ValueError(
+            "The model at `start` forbids the record. Start where it is possible, for example "
+            "with a `dark_rate` above 0."
+        )
+    return concrete
+
+
 def _box(likelihood: Likelihood, low: np.ndarray, high: np.ndarray) -> Box:
     """The user's bounds, and those at 0 and 1 that `build` enforces, as on an efficiency."""
     start = likelihood.layout.vector
 
     def accepts(k: int, value: float) -> bool:
         try:
-            models = [case[0] for case in likelihood.cases(np.where(entries == k, value, start))]
+            models = [case.model for case in likelihood.cases(np.where(entries == k, value, start))]
         except REFUSALS:
             return False
         arrays = (x for x in jax.tree.leaves(models) if isinstance(x, np.ndarray | jax.Array))
         return not any(np.isnan(np.asarray(x)).any() for x in arrays)
 
+    likelihood.cases(start)  # a fault at the start is the user's to see
     entries = np.arange(len(start))
     for k in np.flatnonzero((low < high) & (start >= 0)):
         if low[k] < 0 and not accepts(k, -1e-9 * (start[k] or 1)):
@@ -156,7 +188,7 @@ def _failure(likelihood: Likelihood, summit: Summit, names: np.ndarray, most: in
     if shape.refused.any():
         return (
             f"`{'`, `'.join(names[shape.refused])}` reached refused values. Give `bounds`, "
-            f"or mend the cause: {likelihood.refusal or 'The model forbids the record.'}"
+            f"or mend the cause: {likelihood.refusal}"
         )
     if summit.iterations >= most:
         return f"it used all {most} iterations. Raise `max_iterations`, or start closer."

@@ -10,8 +10,6 @@ import numpy as np
 
 from qhtjax.tracing import is_concrete
 
-MOST_PARAMETERS = 2000
-
 _RANGES = {"positive": (0.0, None), "unit": (0.0, 1.0)}
 
 
@@ -29,11 +27,8 @@ class Layout:
         named, self._structure = jax.tree.flatten_with_path(numbers)
         self._leaves = [leaf for _, leaf in named]
         self._paths = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in named]
-        if not 0 < (count := sum(map(_size, self._leaves))) <= MOST_PARAMETERS:
-            raise ValueError(
-                f"The parameters must hold from 1 to {MOST_PARAMETERS} real numbers, not {count}. "
-                "For more, give the gradient of `qht.log_likelihood` to an Optax optimiser."
-            )
+        if not sum(map(_size, self._leaves)):
+            raise ValueError("The parameters must be a pytree that holds one or more numbers.")
         self.names = [
             x for pair in zip(self._paths, self._leaves, strict=True) for x in _names(*pair)
         ]

@@ -22,7 +22,7 @@ class Summit(NamedTuple):
 
 
 def search(surface: Surface, point: np.ndarray, most_iterations: int) -> Summit:
-    _size_solver(surface, point, np.zeros_like(point))
+    """Start from a `point` for which the solver is sized."""
     shape, iterations = surface.shape(point, None), 0
     while shape.distance > _CLOSE and iterations < most_iterations:
         most = min(_ROUND + 2 * len(point), most_iterations - iterations)
@@ -39,9 +39,9 @@ def search(surface: Surface, point: np.ndarray, most_iterations: int) -> Summit:
 
 
 def _size_solver(surface: Surface, point: np.ndarray, scales: np.ndarray) -> None:
-    moves = [step * sign for step in np.diag(scales) if step.any() for sign in (1, -1)]
-    nearby = [point] if surface.autodiff else [point, *(point + 0.3 * move for move in moves)]
-    surface.likelihood.size_solver([surface.box.values(each) for each in nearby])
+    moves = [sign * 0.3 * step for step in np.diag(scales) if step.any() for sign in (1, -1)]
+    values = surface.box.values
+    surface.likelihood.size_solver(values(point), [values(point + move) for move in moves])
 
 
 def _climb(
@@ -50,23 +50,28 @@ def _climb(
     """A better point, the nats gained, and the iterations used."""
     curvatures = np.where(shape.curvatures == 0, 1, abs(shape.curvatures).clip(_LEAST_CURVATURE))
     basis = shape.scales[:, None] * shape.axes / np.sqrt(curvatures)
-    best = [0.0, point]
+    steepness = float(np.linalg.norm(shape.slope @ shape.axes / np.sqrt(curvatures)))
+    stride = max(1.0, steepness / 4)  # SciPy's first trial, as a part of Newton's step
+    best, most_gained = point, 0.0
 
     def loss(where: np.ndarray) -> tuple[float, np.ndarray]:
-        at = point + basis @ where
+        nonlocal best, most_gained, steepness
+        at = point + stride * basis @ where
         gain = (value := surface.value(at)) - shape.value
-        if gain > best[0]:
-            best[:] = gain, at
-        if gain < -1 - best[0]:  # refused, or so bad that a line search needs no more detail
-            return 1 + best[0], np.zeros_like(where)
-        return -gain, -surface.slope(at, value, shape.scales) @ basis
+        if gain > most_gained:
+            best, most_gained = at, gain
+        if gain < -1 - most_gained:  # refused, or so bad that a line search needs no more detail
+            return 1 + most_gained, np.zeros_like(where)
+        slope = surface.slope(at, value, shape.scales, rough=steepness > 1) @ basis
+        steepness = float(np.linalg.norm(slope))
+        return -gain, -stride * slope
 
     # A symmetry or a bound can put the start at the bottom of a valley, where there is no slope.
     valleys = (shape.curvatures < 0) & (abs(shape.slope @ shape.axes) < 0.1)
-    start = 0.1 * valleys * np.where(shape.slope @ shape.axes < 0, -1, 1)
-    options = {"maxiter": most, "maxcor": 50, "gtol": _CLOSE / 10, "ftol": 1e-14}
+    start = 0.1 / stride * valleys * np.where(shape.slope @ shape.axes < 0, -1, 1)
+    options = {"maxiter": most, "maxcor": 50, "gtol": stride * _CLOSE / 10, "ftol": 1e-14}
     result = scipy.optimize.minimize(loss, start, jac=True, method="L-BFGS-B", options=options)
-    return best[1], best[0], result.nit
+    return best, most_gained, result.nit
 
 
 def _settle_on_bounds(

@@ -101,29 +101,29 @@ def first_guess(point: np.ndarray) -> np.ndarray:
 
 
 class Surface:
-    """ln L in the coordinates of a `Box`.
+    """ln L in the coordinates of a `Box`. `report` is told each value."""
 
-    Args:
-        autodiff: Whether to take slopes by reverse mode, where that works.
-        report: Is told each value.
-    """
-
-    def __init__(
-        self, likelihood: Likelihood, box: Box, autodiff: bool, report: Callable[[float], None]
-    ) -> None:
-        self.likelihood, self.box, self.autodiff, self.report = likelihood, box, autodiff, report
+    def __init__(self, likelihood: Likelihood, box: Box, report: Callable[[float], None]) -> None:
+        self.likelihood, self.box, self.report = likelihood, box, report
 
     def value(self, point: np.ndarray) -> float:
         self.report(value := self.likelihood.value(self.box.values(point)))
         return value
 
-    def slope(self, point: np.ndarray, value: float, scales: np.ndarray) -> np.ndarray:
-        """The gradient at a `point` that has this `value`."""
-        if self.autodiff and (exact := self._exact_slope(point)) is not None:
+    def slope(
+        self, point: np.ndarray, value: float, scales: np.ndarray, rough: bool = False
+    ) -> np.ndarray:
+        """The gradient at a `point` that has this `value`. A `rough` one costs half as much."""
+        if (exact := self._exact_slope(point)) is not None:
             return exact
         steps = _SLOPE_STEP * np.sqrt(target_bend(value)) * scales
-        ends = [[self.value(point + sign * step) for step in np.diag(steps)] for sign in (1, -1)]
-        return difference(value, *np.array(ends), steps)
+        moves = np.diag(steps)
+        up = np.array([self.value(point + move) for move in moves]) - value
+        if rough and np.isfinite(up).all():
+            return up / steps
+        sides = np.array([up, value - np.array([self.value(point - move) for move in moves])])
+        taken = np.isfinite(sides)  # beside a refusal, the other side serves alone
+        return sides.sum(0, where=taken) / (taken.sum(0).clip(1) * steps)
 
     def shape(self, point: np.ndarray, scales: np.ndarray | None) -> Shape:
         """Measure it, starting from the `scales` of a point nearby."""
@@ -155,41 +155,29 @@ class Surface:
 
     def _exact_slope(self, point: np.ndarray) -> np.ndarray | None:
         gradient = self.likelihood.gradient(self.box.values(point))
-        if gradient is None:
-            self.autodiff = False
+        if gradient is None or not np.isfinite(gradient := gradient[self.box.free]).all():
             return None
-        gradient = gradient[self.box.free]
-        return gradient * self.box.slopes(point) if np.isfinite(gradient).all() else None
+        return gradient * self.box.slopes(point)
 
     def _second_differences(
         self, point: np.ndarray, value: float, steps: np.ndarray, bends: np.ndarray
     ) -> np.ndarray:
         """The Hessian times the steps on each side, whose diagonal is `bends`."""
         moves, felt, result = np.diag(steps), np.flatnonzero(bends), np.diag(bends)
-        if self.autodiff:
-            for k in felt:
-                up, down = (self._exact_slope(point + sign * moves[k]) for sign in (1, -1))
-                if up is None or down is None:
-                    break
-                result[k, felt] = ((up - down) * steps / 2)[felt]
-                self.report(value)
-            else:
-                return (result + result.T) / 2
+        for k in felt:
+            up, down = (self._exact_slope(point + sign * moves[k]) for sign in (1, -1))
+            if up is None or down is None:
+                break
+            result[k, felt] = ((up - down) * steps / 2)[felt]
+            self.report(value)
+        else:
+            return (result + result.T) / 2
         result = np.diag(bends)
         for j, k in itertools.combinations(felt, 2):
             both = moves[j] + moves[k]
             bend = self.value(point + both) + self.value(point - both) - 2 * value
             result[j, k] = result[k, j] = (bend - bends[j] - bends[k]) / 2
         return result
-
-
-def difference(
-    middle: np.ndarray | float, up: np.ndarray, down: np.ndarray, step: np.ndarray
-) -> np.ndarray:
-    """A central difference, or a one-sided one beside a refusal."""
-    sides = np.isfinite(up).astype(int) + np.isfinite(down)
-    up, down = (np.where(np.isfinite(end), end, middle) for end in (up, down))
-    return (up - down) / (np.maximum(sides, 1) * step)
 
 
 def _faint_curvature(along: Callable[[float], float], value: float, rough: float) -> float:
