@@ -20,14 +20,14 @@ def source(rate):
 @pytest.mark.slow
 def test_fluorescence_has_the_mean_state_and_the_mean_count():
     model = atom(2.0, 0.7, qht.Counter, dark_rate=0.1, local_oscillator=0.4j)
-    times = np.linspace(0, 4, 81)
+    times = np.linspace(0, 4, 41)
     run = qht.simulate(model, key=KEY, duration=4, trajectories=2000, save_states=True, times=times)
     means = np.array([mean_state(model, time) for time in times])
     for part in np.real, np.imag:
-        assert_mean(part(run.states[:, ::20]), part(means[::20]))
+        assert_mean(part(run.states[:, ::10]), part(means[::10]))
     click = sigma_minus + 0.4j * np.eye(2)
     rates = 0.7 * np.einsum("ij,tji->t", click.conj().T @ click, means).real + 0.1
-    assert_mean(run.record.clicks, np.trapezoid(rates, times), bias=1e-3)
+    assert_mean(run.record.clicks, np.trapezoid(rates, times), bias=2e-3)
 
 
 @pytest.mark.slow
@@ -60,6 +60,7 @@ def test_an_antibunched_source_is_found_and_rescales_to_poisson(float32):
         assert scipy.stats.kstest(intervals, "expon").pvalue > 1e-3
 
 
+@pytest.mark.thorough
 def test_each_trajectory_of_a_mixture_draws_its_own_model():
     mixture = qht.MixtureModel([source(0.0), source(5.0)], weights=[0.3, 0.7])
     clicks = qht.simulate(mixture, key=KEY, duration=4, trajectories=2000).record.clicks

@@ -66,20 +66,24 @@ def test_the_filter_matches_brute_force(model):
     assert not blind.any() and np.all(np.asarray(result.signals)[0] > 0)
 
 
-def test_a_long_record_matches_brute_force_and_its_windows():
-    model, tags = chain(), random_tags(1, 400, 200.0)
-    expected, state = brute_force(model, tags)
+def test_a_record_that_is_cut_into_segments_matches_brute_force():
+    model, tags = chain(), random_tags(1, 160, 80.0)
     result = qht.filter(model, tags, save_every=7)
-    assert float(result.log_likelihood) == approx(expected, abs=1e-10)
-    np.testing.assert_allclose(result.final_state, state, atol=1e-13)
-    cut = tags.times[160] + 0.1  # inside a dead time
-    early, state = brute_force(model, tags, cut)
-    late = qht.filter(chain(initial=state), tags.window(cut), save_every=7).log_likelihood
-    assert early + float(late) == approx(expected, abs=1e-10)
-    np.testing.assert_allclose(result.states[23], brute_force(model, tags, tags.times[160])[1])
+    for place in 3, -1:
+        log, state = brute_force(model, tags, result.times[place])
+        assert float(result.running_log_likelihood[place]) == approx(log, abs=1e-11)
+        np.testing.assert_allclose(result.states[place], state, atol=1e-13)
 
 
-@pytest.mark.slow
+def test_a_window_goes_on_from_inside_a_dead_time():
+    tags = random_tags(0)
+    cut = tags.times[1] + 0.1
+    early, state = brute_force(chain(), tags, cut)
+    late = qht.filter(chain(initial=state), tags.window(cut)).log_likelihood
+    assert early + float(late) == approx(brute_force(chain(), tags)[0], abs=1e-12)
+
+
+@pytest.mark.thorough
 def test_fine_bins_approach_the_tags():
     model, tags = chain(), random_tags(2).with_dead_time(0)
     exact, dt = float(qht.log_likelihood(model, tags)), 1e-4
@@ -144,6 +148,7 @@ def test_a_mixture_and_a_batch_are_their_parts():
     assert float(ratio) == approx(np.diff(logs).sum())
 
 
+@pytest.mark.thorough
 def test_rescaled_intervals_integrate_the_filtered_rate():
     model, tags = chain(), random_tags(0)
     times = (np.arange(8000) + 0.5) / 1000
