@@ -6,6 +6,7 @@ from qhtjax.decision.confusion import Confusion, confusion_matrix
 from qhtjax.decision.entropy import RelativeEntropy, relative_entropy
 from qhtjax.decision.errors import ErrorProbabilities, error_probabilities
 from qhtjax.decision.estimates import Estimate
+from qhtjax.decision.fisher import FisherInformation, fisher_information
 from qhtjax.decision.inversion import ExactErrors, exact_error_probabilities
 from qhtjax.decision.likelihood_ratio import log_likelihood_ratio, posterior
 from qhtjax.decision.limit.bound import QuantumLimit, quantum_limit
@@ -94,6 +95,7 @@ __all__ = [
     "Filtered",
     "FilteredWavefunctions",
     "FiniteStateController",
+    "FisherInformation",
     "Fit",
     "FokkerPlanck",
     "GaussianEffect",
@@ -142,6 +144,7 @@ __all__ = [
     "filter",
     "filter_wavefunctions",
     "find_ensembles",
+    "fisher_information",
     "fit",
     "fit_oscillators",
     "from_dynamiqs",
