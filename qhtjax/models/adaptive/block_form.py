@@ -1,16 +1,13 @@
 """The linear form under adaptive detectors: a matrix for each state of the finite controllers."""
 
-import functools
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from qhtjax.models.adaptive.steered import Settings, steer
-from qhtjax.models.adaptive.switched import SwitchedEquation, block_coordinates, spread
-from qhtjax.models.density_form import closed_levels
+from qhtjax.models.adaptive.switched import block_coordinates, spread
 from qhtjax.models.linear_form import AbstractLinearForm, Space
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Outcome
@@ -26,11 +23,15 @@ class BlockForm(AbstractLinearForm):
         cells, levels = (equation.blocks,) * bool(equation.controls), equation.system.dimension
         basis = None if basis is None else basis[:levels, :levels]
         self.stepper = stepper
-        self.space = Space(cells, levels, basis=basis, closed=_closed(equation))
+        self.space = Space(cells, levels, basis=basis)
 
     @property
     def _shape(self) -> tuple[int, int]:
         return self.stepper.equation.blocks, self.space.levels
+
+    @property
+    def classes(self) -> Any:
+        return self.stepper.joint.unfed
 
     @property
     def settings(self) -> int:
@@ -60,12 +61,3 @@ class BlockForm(AbstractLinearForm):
     def unpack(self, vectors: Rows) -> Any:
         state = self.stepper.start(vectors.shape[1])
         return state._replace(joint=state.joint._replace(vector=spread(vectors, *self._shape)))
-
-
-def _closed(equation: SwitchedEquation) -> Any:
-    """The levels that nothing leaves, in the states that no controller leaves."""
-    levels = closed_levels(equation.system)
-    tables = (np.array(each.controller.transitions) for each in equation.controls)
-    stays = [(table == np.arange(len(table))[:, None]).all(1) for table in tables]
-    blocks = functools.reduce(np.kron, stays, np.ones(1, bool))
-    return None if levels is None or not blocks.any() else (blocks[:, None] & levels[None]).ravel()
