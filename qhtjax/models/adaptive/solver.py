@@ -5,6 +5,7 @@ from typing import Any
 import equinox as eqx
 from jax import Array
 
+from qhtjax.models.adaptive.beam import BeamCountsStage
 from qhtjax.models.adaptive.phased import measure_at_any_phase
 from qhtjax.models.adaptive.steered import DisplacedCountsStage, RebuiltCountsStage, RebuiltMap
 from qhtjax.models.adaptive.switched import BlockCountsStage
@@ -74,5 +75,6 @@ class AdaptiveSolver(AbstractBinSolver):
             tabulate = self.blocks > 1 and structure.tabulate
             return BlockCountsStage.of(generator, self.blocks, most) if tabulate else None
         if type(generator) is Generator and generator.dimension <= FEW_LEVELS:
-            return DisplacedCountsStage.of(generator, self.taylor, most)
+            stage = DisplacedCountsStage.of(generator, self.taylor, most)
+            return BeamCountsStage.of(stage) if generator.dimension == 1 else stage
         return RebuiltCountsStage(generator, self.taylor, most)
