@@ -12,6 +12,7 @@ from qhtjax.cli import (
     confusion,
     decide,
     errors,
+    fit,
     measuring_time,
     scenario,
     sequential,
@@ -25,6 +26,7 @@ _COMMANDS = {
     "sequential": sequential,
     "confusion": confusion,
     "decide": decide,
+    "fit": fit,
     "simulate": simulate,
 }
 
