@@ -118,6 +118,9 @@ def test_results_beyond_the_memory_are_refused_at_once(monkeypatch):
     for bins, count in itertools.product((10**7, 10**9), (None, 10**12)):
         with pytest.raises(ValueError, match="quarter of the memory"):
             qht.simulate(level(0.0), key=KEY, dt=1, duration=bins, trajectories=count)
+    for scenario in qht.scenarios.energy_quantization, qht.scenarios.quadrature_equivalence:
+        with pytest.raises(ValueError, match="limit is 4,096"):
+            scenario(levels=30_000)
     record = qht.Record(dt=1, increments=np.zeros(10**5))
     with pytest.raises(ValueError, match="quarter of the memory"):
         qht.filter(level(0.0), record, observables=[[1.0]] * 30)

@@ -104,7 +104,7 @@ def add_overwrite(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--overwrite", action="store_true", help="replace files that exist")
 
 
-def check_plot(path: Path | None, overwrite: bool = False) -> None:
+def check_plot(path: Path | None, overwrite: bool) -> None:
     """Fail before the run, not after it."""
     if path is None:
         return

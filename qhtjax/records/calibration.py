@@ -49,7 +49,7 @@ class Calibration(eqx.Module):
             value = getattr(self, name)
             if value is not None and is_concrete(value) and not np.isfinite(value).all():
                 raise ValueError(f"`{name}` must be finite.")
-        if np.iscomplexobj(self.gain) or np.iscomplexobj(self.rotation):
+        if any(map(np.iscomplexobj, jax.tree.leaves((self.gain, self.rotation)))):
             raise ValueError("`gain` and `rotation` must be real. A gain's phase is `rotation`.")
         if is_concrete(self.gain) and not self.gain.all():
             raise ValueError("`gain` must not be 0.")
@@ -129,7 +129,9 @@ class Calibration(eqx.Module):
         white = whitening(self.noise, currents, "`noise`")
         logs = xp.log(white.diagonal()), -xp.log(abs(_each(self.gain, currents, "`gain`")))
         with jax.numpy_dtype_promotion("standard"):
-            jacobian = sum(logs).sum() + currents * math.log(record.dt / (2 * math.pi)) / 2
+            jacobian = (logs[0] + logs[1]).sum() + currents * math.log(
+                record.dt / (2 * math.pi)
+            ) / 2
             units = xp.asarray(record.increments) / math.sqrt(record.dt)
             bins = record.bins if (observed := record.observed) is None else observed.sum(-1)
             return bins * jacobian - (units**2).sum((-2, -1)) / 2

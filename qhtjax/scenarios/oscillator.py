@@ -20,6 +20,7 @@ from qhtjax.scenarios.parameters import check_positive, check_rates, jump
 from qhtjax.status import python_integer, python_number
 from qhtjax.tracing import is_concrete
 
+_MOST_LEVELS = 4096
 _DEPTH = 24  # nats of thermal tail that are kept, so that 1e9 trajectories stay inside
 _STRETCH = 16
 
@@ -49,7 +50,7 @@ def energy_quantization(
     energy = occupation + 0.5
     if levels is None:
         levels = math.ceil(_DEPTH * (_number(occupation, "levels") + 0.5)) + 2
-    levels = python_integer(levels, "levels", least=2)
+    levels = _check_levels(levels)
     if points is None:
         mean, sharpness = _number(energy, "points"), _number(decay * noise, "points")
         # The filter knows an energy E to about (γ(2N + 1)ER)^¼.
@@ -113,7 +114,7 @@ def quadrature_equivalence(
         initial=lambda x: jnp.exp(-(x @ x) / (2 * variance)),
         grid=[Axis(-reach, reach, points)] * 2,
     )
-    a = destroy(python_integer(levels, "levels", least=2))
+    a = destroy(_check_levels(levels))
     turned = a * np.exp(-1j * python_number(angle, "angle", positive=False)) / math.sqrt(2)
     quantum = QuantumModel.from_variances(
         c=turned + turned.conj().T,
@@ -126,6 +127,15 @@ def quadrature_equivalence(
         ],
     )
     return classical, quantum
+
+
+def _check_levels(levels: Any) -> int:
+    if python_integer(levels, "levels", least=2) > _MOST_LEVELS:
+        raise ValueError(
+            f"The oscillator would have {levels:,.0f} `levels`, and the limit is {_MOST_LEVELS:,}. "
+            "Give fewer, or a smaller `occupation`."
+        )
+    return int(levels)
 
 
 def _thermal(occupation: Any, levels: int) -> Any:

@@ -39,7 +39,9 @@ class LaneKalman(AbstractGaussianStepper):
         if not world.system.varies:
             step = run_once(World.transition, world, np.zeros((), np.int32))
         initial = GaussianState(shared.initial, shared.covariances[0])
-        return cls(world, initial, step, shared.status, shared.dtype)
+        return cls(
+            world=world, initial=initial, step=step, status=shared.status, precision=shared.dtype
+        )
 
     @property
     def dtype(self) -> np.dtype:

@@ -59,14 +59,15 @@ class Interrupted(AbstractModel):
 
     def plan(self, clock: Clock, **options: Any) -> AbstractStepper:  # type: ignore[override]
         model = self.model
-        if not self.gaps:
-            seeing = model.plan(clock, **options)
-            return InterruptedStepper(seeing, None, seeing.status, self.ragged)
-        if isinstance(model, MixtureModel):
+        if self.gaps and isinstance(model, MixtureModel):
             parts = tuple(dataclasses.replace(self, model=part) for part in model.models)
             return eqx.tree_at(lambda x: x.models, model, parts).plan(clock, **options)
-        seeing, blind = plan_gaps(model, clock, **options)
-        return InterruptedStepper(seeing, blind, worst(seeing.status, blind.status), self.ragged)
+        if self.gaps:
+            seeing, blind = plan_gaps(model, clock, **options)
+        else:
+            seeing, blind = model.plan(clock, **options), None
+        status = worst(seeing.status, (blind or seeing).status)
+        return InterruptedStepper(seeing=seeing, blind=blind, status=status, ragged=self.ragged)
 
 
 def _refusal(what: str) -> ValueError:

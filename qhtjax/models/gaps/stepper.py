@@ -135,4 +135,4 @@ def _at_own_edge(show: Callable[[Any, Array], Any], state: State, edge: Array) -
         shown = show(jax.tree.map(lambda leaf: leaf[..., None], own), edge)
         return jax.tree.map(lambda leaf: leaf[0], shown)
 
-    return jax.vmap(one, in_axes=-1)(*state)
+    return jax.vmap(one, in_axes=-1)(state.own, state.bins)
