@@ -47,7 +47,7 @@ class Counting(NamedTuple):
             clicks = rates[:, None] * xp.eye(process.nodes, dtype=dtype)[None]
             jumps = process.motion.rates  # type: ignore[attr-defined]
             silent = jumps.T - xp.diag(jumps.sum(1) + rates.sum(0))
-            flow = ClickFlow(silent, clicks, np.ones(process.nodes, dtype), process.initial)
+            flow = ClickFlow(silent, clicks, xp.ones(process.nodes, dtype), process.initial)
             cutoff = None if process.cutoff is None else process.cutoff.astype(dtype)
             return cls(model, flow, cutoff, process.status)
         flow, status = run_once(_quantum_flow, model._equation, model.initial, dtype)

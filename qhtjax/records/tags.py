@@ -255,5 +255,5 @@ class TimeTags(eqx.Module):
 
     def _with(self, **changes: Any) -> "TimeTags":
         names = "channels", "duration", "resolution", "start", "counters", "dead_time"
-        same = {name: getattr(self, name) for name in names}
-        return TimeTags(**same | {"times": self.ticks, "earlier": self.earlier.whole} | changes)
+        same: dict[str, Any] = {"times": self.ticks, "earlier": self.earlier.whole}
+        return TimeTags(**same | {name: getattr(self, name) for name in names} | changes)

@@ -117,13 +117,14 @@ def test_equal_stamps_and_forbidden_clicks():
         qht.log_likelihood_ratio(single, single, twice, running=True)
 
 
-def test_a_click_revives_a_state_that_a_long_gap_buried(float32):
+@pytest.mark.parametrize("spare", [0, pytest.param(20, marks=pytest.mark.thorough)])
+def test_a_click_revives_a_state_that_a_long_gap_buried(spare, float32):
     """An emitter that bleaches for good is silent for a million lifetimes, and then clicks."""
-    bleaching = chain([[0, 1e3], [0, 0]], [1e9, 0], (1, 0))
+    bleaching = chain(*(np.pad(x, (0, spare)) for x in ([[0, 1e3], [0, 0]], [1e9, 0], [1, 0])))
     tags = qht.TimeTags(times=[1e-3], channels=0, duration=1e-3)
     result = qht.filter(bleaching, tags, save_every=None)
     assert float(result.log_likelihood) == approx(np.log(1e9) - 1e6 - 1, rel=1e-6)
-    np.testing.assert_array_equal(result.final_state, [1, 0])
+    np.testing.assert_array_equal(result.final_state, bleaching.initial)
 
 
 def test_a_faint_signal_from_a_fast_source_survives_float32(float32):

@@ -155,15 +155,16 @@ def _walk(
     flow = flow if stepwise else forbid_derivative(flow, _NO_DERIVATIVE)
     table = compiled(tabulate)(flow, np.zeros((1, empty.counters), dtype), span, digits)[0]
     state = array_module(flow).broadcast_to(flow.initial[:, None], (size, lanes))
-    times = (Ticks.of(np.zeros(shape)) for shape in (lanes, (empty.counters, lanes)))
-    walker = Walker(state, *times, running)
+    time, ready = (Ticks.of(np.zeros(shape)) for shape in (lanes, (empty.counters, lanes)))
+    walker = Walker(state, time, ready, running)
     fixed = table, flow, keys, Ticks.of(empty.length), Ticks.of(empty.dead_ticks[:, None]), digits
     if not stepwise:
         assert max_clicks is not None
         walker, found = compiled(_steps)(*fixed, walker, np.uint32(0), max_clicks + 1)
         return *found, walker.running
 
-    steps, parts, limit = max(1024 // lanes, 16), [], np.inf if max_clicks is None else max_clicks
+    parts: list[Any] = []
+    steps, limit = max(1024 // lanes, 16), np.inf if max_clicks is None else max_clicks
     with progress_bar(100, progress) as bar:
         bar.unit = "%"
         while np.any(walker.running) and len(parts) * steps <= limit or not parts:

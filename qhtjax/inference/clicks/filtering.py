@@ -89,7 +89,8 @@ def replay_tags(
         lambda leaf: jax.device_put(leaf.reshape(tags.batch_shape + leaf.shape[1:])), found
     )
     fields = {"saved": saved, "log_likelihoods": logs, "final_state": final, "status": status}
-    return Results(**dict.fromkeys(Results._fields) | fields), times
+    unused: dict[str, Any] = dict.fromkeys(Results._fields)
+    return Results(**unused | fields), times
 
 
 def check_tags(models: Sequence[AbstractModel], tags: TimeTags, solver: Any = None) -> None:

@@ -3,7 +3,6 @@
 from typing import Any
 
 import equinox as eqx
-import jax
 import numpy as np
 
 from qhtjax.inference.clicks.events import Timeline
@@ -55,7 +54,7 @@ def rescale(
     def wide(leaf: Any) -> np.ndarray:
         return np.asarray(leaf[0], np.float64)
 
-    before, after = (sum(jax.tree.map(wide, found[x].log)) for x in request.moments)
+    before, after = (np.add(*map(wide, found[x].log)) for x in request.moments)
     each = np.maximum(wide(found["before"].rates), 0) * timeline.live(places, after=False)[0]
     each = np.where(np.isfinite(before)[:, None], each, np.nan)[:-1]
     rates = each.sum(1)

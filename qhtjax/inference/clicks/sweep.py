@@ -74,8 +74,8 @@ class Layout(NamedTuple):
 def start(initial: Array, members: int) -> Track:
     xp = array_module(initial)
     column = xp.broadcast_to(xp.asarray(initial)[:, None, None], (len(initial), 1, members))
-    zeros = np.zeros(members, initial.dtype)
-    return Track(Scaled(column, np.zeros(column.shape, zeros.dtype), zeros), LogSum(zeros, zeros))
+    zeros: Any = np.zeros(members, initial.dtype)
+    return Track(Scaled(column, xp.zeros_like(column), zeros), LogSum(zeros, zeros))
 
 
 def sweep(
