@@ -6,15 +6,17 @@ that differed at some earlier checkpoints. Which ones merge never depends on the
 would make the likelihood too rough to differentiate.
 """
 
+import dataclasses
+import math
 from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from qhtjax.models.detected.chain import Chain
+from qhtjax.models.detected.checkpoints import Checkpoints
 from qhtjax.models.detected.laws import Law, Passages, root
 from qhtjax.models.detected.normal import Normal
 from qhtjax.models.detected.stepper import AbstractDetectedStepper, State
@@ -25,14 +27,13 @@ from qhtjax.solvers.classical.emission import choose_node
 from qhtjax.status import Status, flag
 
 _REACH = 40.0  # nats: a chance below this is none
-_FILLER = 1e-10  # the weight of each branch in a Gaussian that nothing else reaches
 _MOST_BLUR = 0.1  # the variance from jumps there and back within a bin, relative to its noise
 
 
 class Belief(NamedTuple):
     """Gaussian `[history, state]` has the probability `masses·exp(depths)`.
 
-    A history lists the states at the checkpoints as digits, the oldest first.
+    A history lists the states at the checkpoints as digits.
     """
 
     detector: Normal
@@ -57,7 +58,7 @@ class Tables(NamedTuple):
     chances: Array
     added: Normal
     first: Normal
-    stride: Array  # bins between checkpoints
+    checkpoints: Checkpoints | None
     status: Array
 
 
@@ -68,13 +69,12 @@ def tabulate(
     passages = Passages.of(law, rates * dt, signals * jnp.sqrt(dt))
     chances, mean, spread = (x.swapaxes(-1, -2) for x in passages)
     blur = jnp.einsum("iiaa->ai", spread[:k, :k]) / jnp.diagonal(law.covariance)[None, :k]
-    stride = 1 if order == 1 else jax.lax.stop_gradient(law).memory() / order
     return Tables(
         carry=law.carry,
         chances=chances,
         added=Normal(mean, root(law.covariance[:, :, None, None] + spread)),
         first=Normal(chain.response @ signals.T * int(settled), root(chain.covariance)),
-        stride=jnp.maximum(jnp.round(stride), 1).astype(jnp.int32),
+        checkpoints=Checkpoints.of(law, len(rates), order - 1) if order > 1 else None,
         status=flag(Status.COARSE_FOR_DETECTOR, ~(blur <= _MOST_BLUR).all()),
     )
 
@@ -114,14 +114,28 @@ class JumpStepper(AbstractDetectedStepper):
         weights = belief.probabilities
         return weights.sum(0), (weights[None] * belief.detector.mean).sum((1, 2))
 
+    def blind(self) -> "JumpStepper":
+        k, tables = len(self.chain.floor), self.tables
+        tables = tables._replace(carry=tables.carry[k:], added=tables.added.without(k))
+        return dataclasses.replace(self, tables=tables)
+
     def prepare(self, bins: Array) -> tuple:
-        """Whether each bin starts at a checkpoint."""
-        return None, None if self.order == 1 else (self.first_bin + bins) % self.tables.stride == 0
+        checkpoints = self.tables.checkpoints
+        return None, checkpoints and checkpoints.replaced(self.first_bin + bins)
 
     def _branches(self, belief: Belief) -> Normal:
         before = jax.tree.map(lambda x: x[..., None, :], belief.detector)
         added = jax.tree.map(lambda x: x[..., None, :, :, None], self.tables.added)
         return before.through(self.tables.carry, added)
+
+    def _grouped(self, branches: Array, replaced: Array) -> Array:
+        """`[history, from, to, lane]` to `[forgotten state, new history, to, lane]`."""
+        if self.tables.checkpoints is None:
+            return branches.swapaxes(-4, -3)
+        flat = branches.reshape(
+            *branches.shape[:-4], self.histories * branches.shape[-2], *branches.shape[-2:]
+        )
+        return flat[..., self.tables.checkpoints.groups[replaced], :, :]
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         weights = state.belief.probabilities[:, :, None] * self.tables.chances[None, :, :, None]
@@ -134,25 +148,18 @@ class JumpStepper(AbstractDetectedStepper):
         branches, _, logs = self._branches(belief).given(currents[:, None, None, None])
         priors = belief.masses[:, :, None] * self.tables.chances[None, :, :, None]
         parts = branches, priors, logs + belief.depths[:, :, None]
-        branches, priors, logs = jax.tree.map(lambda x: _forgotten_first(x, shared), parts)
+        branches, priors, logs = jax.tree.map(lambda x: self._grouped(x, shared), parts)
 
-        # Priors stay outside the logs, so that a rate of zero has its derivative.
-        possible = priors > np.exp(-_REACH).item()
-        sizes = jnp.where(possible, logs + jnp.log(jnp.where(possible, priors, 1)), -jnp.inf).max(0)
-        sizes, fallback = jax.lax.stop_gradient((sizes, logs.max(0)))
-        depths, log = jnp.where(sizes > -jnp.inf, sizes, fallback), sizes.max((0, 1))
+        # Priors stay outside the logs, so that a rate of zero has its derivative. For that, a
+        # Gaussian that nothing reaches follows what would reach it.
+        reached = (priors > math.exp(-_REACH)).any(0)
+        sizes = jax.lax.stop_gradient((logs, jnp.where(reached[None], priors, 1)))
+        depths = jax.nn.logsumexp(sizes[0] + jnp.log(sizes[1]), 0)
+        log = jnp.where(reached, depths, -jnp.inf).max((0, 1))
         factors = jnp.exp(jnp.minimum(logs - depths[None], _REACH))
-        shares = priors * factors + _FILLER * jnp.minimum(factors, 1)
+        shares = jnp.where(reached[None], priors, 1) * factors
         detector = branches.merged(shares / shares.sum(0, keepdims=True))
 
         after = Belief(detector, (priors * factors).sum(0), depths - log[None, None])
-        total = after.probabilities.sum((0, 1))
-        return after._replace(masses=after.masses / total[None, None]), log + jnp.log(total)
-
-
-def _forgotten_first(branches: Array, checkpoint: Array | None) -> Array:
-    """`[history, from, to, lane]` to `[forgotten state, new history, to, lane]`."""
-    latest = branches.swapaxes(-4, -3)
-    if checkpoint is None:
-        return latest
-    return jnp.where(checkpoint, branches.reshape(latest.shape), latest)
+        total = jnp.log(after.probabilities.sum((0, 1)))
+        return after._replace(depths=after.depths - total[None, None]), log + total

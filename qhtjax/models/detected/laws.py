@@ -12,6 +12,7 @@ from qhtjax.models.gaussian.binning import Transition, transition
 from qhtjax.models.gaussian.system import LinearSystem
 
 _DOUBLINGS = 14
+_LEAST_CHANCE = 1e-17  # whose inverse square still fits float32
 
 
 class Law(NamedTuple):
@@ -44,23 +45,6 @@ class Law(NamedTuple):
         covariance = whole.covariance[kept][:, kept]
         return cls(mean[:, k : k + n], mean[:, :k], covariance, parts[:, :, kept], parts[0, :, :k])
 
-    def memory(self) -> Array:
-        """About how many bins the Kalman filter of z takes to forget, by doubling its steps."""
-        k, n = self.pulse.shape[1], self.carry.shape[1]
-        noise, seen = self.covariance, jnp.linalg.solve(self.covariance[:k, :k], self.carry[:k])
-        unseen = noise[k:, k:] - noise[k:, :k] @ jnp.linalg.solve(noise[:k, :k], noise[:k, k:])
-
-        def double(span: tuple, _: None) -> tuple[tuple, Array]:
-            keep, information, covariance = span
-            inverse = jnp.linalg.inv(jnp.eye(n, dtype=keep.dtype) + covariance @ information)
-            information += keep.T @ information @ inverse @ keep
-            covariance += keep @ inverse @ covariance @ keep.T
-            return (keep @ inverse @ keep, information, covariance), jnp.linalg.norm(keep)
-
-        first = self.carry[k:] - noise[k:, :k] @ seen, self.carry[:k].T @ seen, unseen
-        kept = jnp.minimum(jnp.nan_to_num(jax.lax.scan(double, first, length=24)[1]), 1)
-        return 2 * kept @ 2 ** np.arange(len(kept), dtype=kept.dtype)
-
 
 class Passages(NamedTuple):
     """A Markov chain's ways through a bin. The last two axes are `[to, from]`.
@@ -87,7 +71,7 @@ class Passages(NamedTuple):
             # The last three axes are [to, middle, from].
             ways = half.chances[:, :, None] * half.chances[None]
             ends = stays[:, :, None] + stays[None]  # the way taken as a rate of zero starts to grow
-            shares = ways + ends * float(jnp.finfo(ways.dtype).tiny) ** 0.3
+            shares = jnp.where(ways.sum(1, keepdims=True) > _LEAST_CHANCE, ways, ends)
             shares = shares / shares.sum(1, keepdims=True)
             each = half.mean[..., None] + jnp.tensordot(part, half.mean, 1)[:, None]
             mean = (shares[None] * each).sum(2)

@@ -54,11 +54,11 @@ class DetectedModel(AbstractModel):
             a result. A `GaussianModel` is exact, and ignores it.
 
     >>> import qhtjax as qht
-    >>> level = qht.MarkovModel(rates=[[0]], initial=[1], signals=[2])
-    >>> slow = DetectedModel(level, bandwidths=3, white_noise=0.1, settled=True)
-    >>> record = qht.Record(dt=0.5, increments=[1.0, 1.1, 0.9, 1.0])  # steadier than shot noise
-    >>> print(f"{qht.log_likelihood_ratio(level, slow, record):.2f}")
-    0.00
+    >>> level = qht.MarkovModel(rates=[[0]], initial=[1], signals=[0])
+    >>> slow = DetectedModel(level, bandwidths=2, white_noise=0.1)
+    >>> record = qht.Record(dt=0.5, increments=[0.0])  # its variance is (1/e + 0.1)·dt
+    >>> print(f"{qht.log_likelihood(slow, record):.4f}")  # -ln(1/e + 0.1)/2
+    0.3798
     """
 
     model: AbstractModel
@@ -130,6 +130,10 @@ class DetectedModel(AbstractModel):
     @property
     def channel_kinds(self) -> tuple[str, ...]:
         return self.model.channel_kinds
+
+    @property
+    def hidden_points(self) -> Any:
+        return self.model.hidden_points
 
     @property
     def dtype(self) -> np.dtype:

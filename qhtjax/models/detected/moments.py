@@ -9,6 +9,7 @@ puts both sets of moments on points, which makes it Bayes's rule for a sum of Ga
 be negative, as they must be for squeezed noise.
 """
 
+import dataclasses
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -20,7 +21,7 @@ from jax.scipy.special import ndtr
 
 from qhtjax.models.detected.chain import Chain
 from qhtjax.models.detected.laws import Law, root
-from qhtjax.models.detected.normal import Normal, apply, solve
+from qhtjax.models.detected.normal import Normal, apply, solve, triangular
 from qhtjax.models.detected.stencil import Stencil, deconvolution, stencil
 from qhtjax.models.detected.stepper import AbstractDetectedStepper, State
 from qhtjax.models.interface import NoiseShape
@@ -144,6 +145,11 @@ class MomentStepper(AbstractDetectedStepper):
 
     def means(self, belief: Belief) -> tuple[Array, Array]:
         return belief.moments[0], belief.detector.mean
+
+    def blind(self) -> "MomentStepper":
+        k, (carry, pulse, noise, *rest) = len(self.chain.floor), self.tables
+        tables = Tables(carry[k:], pulse[k:], triangular(noise[k:]), *rest)
+        return dataclasses.replace(self, tables=tables)
 
     def prepare(self, bins: Array) -> tuple:
         ideal = self.form.stepper.prepare(bins)

@@ -34,6 +34,10 @@ class Normal(NamedTuple):
         mean = self.mean[k:] + (self.root[k:, :k] * white[None]).sum(1)
         return Normal(mean, self.root[k:, k:]), white, log
 
+    def without(self, count: int) -> "Normal":
+        """The law of all but the first `count` variables."""
+        return Normal(self.mean[count:], triangular(self.root[count:]))
+
     def draw(self, white: Array) -> Array:
         """The first variables, for as many standard normal numbers."""
         k = len(white)
@@ -70,4 +74,4 @@ def solve(root: Array, values: Array) -> Array:
     for i, value in enumerate(values):
         known = sum(root[i, j] * earlier for j, earlier in enumerate(found))
         found.append((value - known) / root[i, i])
-    return jnp.stack(found)
+    return jnp.stack(found) if found else values

@@ -2,7 +2,7 @@
 
 import abc
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn, Self
 
 import equinox as eqx
 import jax
@@ -52,6 +52,10 @@ class AbstractDetectedStepper(AbstractStepper):
     def means(self, belief: Any) -> tuple[Array, Array]:
         """The system's vector and the detector's variables."""
 
+    @abc.abstractmethod
+    def blind(self) -> Self:
+        """A copy that absorbs bins with no currents, in which the detector ran unseen."""
+
     def portable(self, belief: Any) -> Any:
         """`belief` with the lanes first, in a form that any plan can `restore`."""
         return jax.tree.map(lambda leaf: jnp.moveaxis(leaf, -1, 0), belief)
@@ -90,7 +94,8 @@ class AbstractDetectedStepper(AbstractStepper):
         return self.form.stepper.prepare(bins), None
 
     def absorb(self, shared: tuple, state: State, outcome: Outcome) -> tuple[State, Array]:
-        currents, watcher = jnp.stack(outcome.currents), state.watcher
+        currents = jnp.asarray(outcome.currents, self.dtype).reshape(-1, len(state.energy))
+        watcher = state.watcher
         belief, log = self.update(shared[1], state.belief, currents)
         if self.form.reviewed:
             watcher = self._watch(shared[0], state)
@@ -118,6 +123,12 @@ class AbstractDetectedStepper(AbstractStepper):
 
     def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
         return Readout(self.form.stepper.readout(observables))
+
+    def linear_form(self) -> NoReturn:
+        raise ValueError(
+            "A `qht.DetectedModel` only runs forwards: it has no retrofilter, smoother or hidden "
+            "path. Use `qht.filter`."
+        )
 
     def review(self, state: State, drawn: bool) -> Array:
         return self.form.stepper.review(state.watcher, False)

@@ -12,6 +12,7 @@ from jax import Array
 
 from qhtjax.models.classical import motion as moving
 from qhtjax.models.classical.base import AbstractClassicalModel
+from qhtjax.models.detected.model import DetectedModel
 from qhtjax.models.discrete.model import DiscreteModel
 from qhtjax.models.gaps.kalman import LaneKalman
 from qhtjax.models.gaps.stepper import InterruptedStepper
@@ -88,6 +89,14 @@ def _gaussian(model: GaussianModel, clock: Clock, **options: Any) -> Planned:
     if not isinstance(shared, KalmanStepper):
         raise _refusal("a diffrax solver on a Gaussian model")
     return (LaneKalman.of(shared),) * 2
+
+
+@plan_gaps.register
+def _detected(model: DetectedModel, clock: Clock, **options: Any) -> Planned:
+    stepper: Any = model.plan(clock, **options)
+    if isinstance(stepper, KalmanStepper):
+        return (LaneKalman.of(stepper),) * 2
+    return stepper, run_once(type(stepper).blind, stepper)
 
 
 @plan_gaps.register
