@@ -107,7 +107,7 @@ def test_gaussian_and_steady_signals_have_the_stated_spectrum_on_coarse_bins(det
     np.testing.assert_allclose(found, expected, rtol=1e-5)
 
 
-def sum_over_paths(size, increments, dt, up=0.5, down=0.3, parts=3):
+def sum_over_paths(size, increments, dt, parts, up=0.5, down=0.3):
     """ln L of `telegraph` behind `DETECTOR`, over every path on `parts` slices of each bin."""
     bins, pole, step = increments.shape[-1], DETECTOR["bandwidths"], dt / parts
     paths = np.array(list(itertools.product((0, 1), repeat=bins * parts + 1)))
@@ -125,13 +125,14 @@ def sum_over_paths(size, increments, dt, up=0.5, down=0.3, parts=3):
 def test_a_chain_converges_to_the_sum_over_its_paths(order):
     """What a high order leaves comes from jumps inside a bin, so it falls with `dt`."""
     model = qht.DetectedModel(telegraph(3.0), order=order, **DETECTOR)
-    for dt, bound in [(0.15, 0.03 if order == 1 else 0.01), (0.05, 3e-3 if order == 1 else 5e-4)]:
+    for dt, bound in [(0.15, 0.03 if order == 1 else 0.005), (0.05, 3e-3 if order == 1 else 2e-5)]:
         noise = np.random.default_rng(1).multivariate_normal(
             np.zeros(5), bin_covariance(DETECTOR, dt, 5), 8
         )
         increments = noise + 3 * dt * -np.expm1(-2 * dt * np.arange(0.5, 5))[None]
         found = qht.log_likelihood(model, qht.Record(dt=dt, increments=increments[..., None]))
-        np.testing.assert_allclose(found, sum_over_paths(3.0, increments, dt), atol=bound, rtol=0)
+        two, three = (sum_over_paths(3.0, increments, dt, parts) for parts in (2, 3))
+        np.testing.assert_allclose(found, (9 * three - 4 * two) / 5, atol=bound, rtol=0)
 
 
 @pytest.mark.slow
@@ -315,6 +316,37 @@ def test_errors_of_two_levels_are_those_of_the_matched_filter():
         options = {"dt": 0.25, "duration": 4, "trajectories": 20000, "sampler": sampler}
         error = qht.error_probabilities(*pair, key=KEY, **options).bayes_error
         assert abs(error.value - scipy.stats.norm.sf(distance / 2)) < 4 * error.standard_error
+
+
+@thorough
+def test_detectors_mix_and_map():
+    def build(bandwidth):
+        return qht.DetectedModel(telegraph(), **DETECTOR | {"bandwidths": bandwidth})
+
+    record, bandwidths = draw(build(2.0), bins=32), np.array([1.8, 2.0])
+    each = jax.vmap(lambda x: qht.log_likelihood(build(x), record))(bandwidths)
+    mixed = qht.log_likelihood(qht.MixtureModel.over(build, bandwidths), record)
+    np.testing.assert_allclose(mixed, scipy.special.logsumexp(each, 0) - np.log(2))
+    with pytest.raises(ValueError, match="only runs forwards"):
+        qht.smooth(build(2.0), record)
+
+
+@thorough
+def test_the_error_has_the_derivative_of_the_matched_filter():
+    def exact(bandwidth):
+        covariance = bin_covariance(DETECTOR | {"bandwidths": bandwidth}, 0.25, 8)
+        edges = 0.25 * np.arange(9)
+        apart = 2 * np.diff(edges + np.expm1(-bandwidth * edges) / bandwidth)
+        return scipy.stats.norm.sf(np.sqrt(apart @ np.linalg.solve(covariance, apart)) / 2)
+
+    def sampled(bandwidth):
+        levels = (qht.MarkovModel(rates=[[0]], initial=[1], signals=[x]) for x in (0.0, 2.0))
+        pair = (qht.DetectedModel(x, **DETECTOR | {"bandwidths": bandwidth}) for x in levels)
+        found = qht.error_probabilities(*pair, key=KEY, dt=0.25, duration=2, trajectories=100_000)
+        return found.bayes_error.value
+
+    # The sampled derivative has a standard error of about 0.002.
+    assert jax.grad(sampled)(1.0) == approx((exact(1.01) - exact(0.99)) / 0.02, abs=0.008)
 
 
 @thorough
