@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from qhtjax.models.interface import AbstractModel
-from qhtjax.records.calibration import Calibration
+from qhtjax.records.calibration import Calibration, rebin
 from qhtjax.records.files import Pieces, read_array, read_pieces, read_record
 from qhtjax.records.files.formats import holds_tags
 from qhtjax.records.files.options import LAYOUT, Options
@@ -29,6 +29,7 @@ _TAGS = "delays", "merge_channels", "dead_time"
 _FLAGS = {x: f"--{x.replace('_', '-')}" for x in (*_LAYOUT, *_TAGS, "gain", "offset")}
 _FLAGS |= {x: f"--{x.replace('_', '-')}" for x in ("dt", "values", "time_unit", "gaps", "rebin")}
 _FLAGS |= {"start": "--start-time", "noise": "--noise-density", "rotation": "--iq-rotation"}
+_FLAGS |= {"qht.rebin": "--rebin"}
 _FLAGS |= {"band": "--reference-band", "calibration": "calibration (--gain or --reference)"}
 
 
@@ -100,7 +101,7 @@ def _naming_flags() -> Iterator[None]:
     try:
         yield
     except ValueError as error:
-        flagged = re.sub(r"`(\w+)`", lambda x: _FLAGS.get(x[1], x[0]), str(error))
+        flagged = re.sub(r"`([\w.]+)`", lambda x: _FLAGS.get(x[1], x[0]), str(error))
         raise ValueError(flagged) from error
 
 
@@ -177,7 +178,9 @@ def _calibration(options: argparse.Namespace, layout: dict[str, Any]) -> Calibra
         raise ValueError("--reference must have the channels of the model, with some currents.")
     raw = raw if is_current.all() else raw[..., is_current]
     raw = raw / dt if options.values == "increments" else raw
-    seen = Calibration.estimate(raw, dt=dt, band=options.reference_band)
+    factor = options.rebin or 1  # its noise must be white in the bins that the model sees
+    raw = rebin(raw, factor, drop_remainder=True)
+    seen = Calibration.estimate(raw, dt=dt * factor, band=options.reference_band)
     # The noise was seen in raw units, before the rotation and the signs.
     turn = Calibration(**given | {"offset": 0}).signals(np.eye(is_current.sum()))
     return Calibration(**{"offset": seen.offset, "noise": turn.T @ seen.noise @ turn} | given)

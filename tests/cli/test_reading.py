@@ -49,6 +49,15 @@ def test_a_reference_gives_unit_noise_on_rotated_axes(record, values, scale):
     assert_allclose(np.cov(found.T) / 0.01, np.eye(2), atol=0.08)
 
 
+def test_a_reference_is_rebinned_as_the_record_is(record):
+    white = np.random.default_rng(0).normal(size=40_001)
+    np.save("slow.npy", white[1:] + white[:-1])
+    line = "slow.npy --dt 0.01 --values samples --reference slow.npy"
+    with pytest.raises(ValueError, match="with --rebin"):
+        record(line, qht.Homodyne)
+    assert_allclose(record(line + " --rebin 20", qht.Homodyne).increments.var(ddof=1), 0.2)
+
+
 def test_tags_are_delayed_merged_and_binned(record):
     qht.write_record("tags.npz", qht.TimeTags(times=[1, 2.5, 3.25], channels=[0, 1, 0], duration=5))
     line = "tags.npz --delays 0 1 --merge-channels"

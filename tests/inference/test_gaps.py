@@ -57,7 +57,7 @@ def test_a_quantum_gap_follows_the_master_equation(model):
     record = qht.Record(
         increments=CURRENTS if currents else None, counts=COUNTS if counters else None, **PARTIAL
     )
-    # With both kinds of channel, only the exact map orders the clicks and the current in a bin.
+    # Beside a current, `Splitting` errs by about (u² - 1)·dt for each click, with or without gaps.
     result = qht.filter(model, record, solver=qht.ExactMap() if currents and counters else None)
     for member in range(3):
         log, state = quantum_by_hand(model, record[member])

@@ -41,7 +41,7 @@ class Channels:
         if self.time is None:
             options.refuse("a table with no `time_column`", "time_unit")
             return bin_width(options.dt, stepwise=options.kinds == ["outcomes"])
-        return timing.bin_width(*self.time_step(), self.table.describe(self.time), options)
+        return timing.bin_width(*self.time_step(), self.table, self.time, options)
 
     def time_step(self) -> tuple[float, int]:
         """The step of the times, which must be even, and the number of steps."""

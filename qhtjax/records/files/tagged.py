@@ -88,18 +88,46 @@ def table_tags(table: Table, options: Options) -> TimeTags:
     channels = rest[0] if rest else np.zeros(len(times), int)
     if np.iscomplexobj(times) or not np.isfinite(times).all() or not _is_whole(channels):
         raise ValueError("The times must be real and finite, and the channels whole numbers.")
-    if times.dtype.kind == "f" and abs(times).max() >= 2.0 ** (np.finfo(times.dtype).nmant + 1):
-        raise ValueError("Such large times have lost digits. Save them as integers, in binary.")
+    _check_digits(times)
+    _check_rising(times, channels)
     first, last, start = times.min().item() * unit, times.max().item() * unit, options.start or 0.0
     if options.start is None and first > last - first and len(times) > 16:
         raise ValueError(f"The first click comes only at {first:.9g}. Give the record's `start`.")
     timing: dict[str, Any] = {"start": start, "duration": options.duration or last - start}
     if _is_whole(times):
+        if max(abs(start / unit), abs(last / unit)) >= 2**63:
+            raise ValueError("The times or `start` are beyond 2⁶³ ticks. Check `time_unit`.")
         times, timing["resolution"] = times.astype(np.int64) - round(start / unit), unit
         timing["duration"] = options.duration or _span(times) * unit
     else:
         times = times.astype(float) * unit
     return _tags(times, channels.astype(np.int64), options, **timing)
+
+
+def _check_digits(times: np.ndarray) -> None:
+    """Floats must hold whole ticks exactly, and other times to a hundredth of the mean wait."""
+    if times.dtype.kind != "f":
+        return
+    finest = 1 if _is_whole(times) else 0.01 * (float(np.ptp(times)) or np.inf) / len(times)
+    if (rounding := np.spacing(abs(times).max())) > finest:
+        raise ValueError(
+            f"As {times.dtype}, such large times have lost digits, and come in steps of "
+            f"{rounding:g}. Save them as whole ticks, with no decimal point or exponent."
+        )
+
+
+def _check_rising(times: np.ndarray, channels: np.ndarray) -> None:
+    """Sorting would hide a clock that starts again, and fold the record onto itself."""
+    if (times[1:] >= times[:-1]).all():
+        return
+    rows = np.argsort(channels, kind="stable")
+    falls = (times[rows[1:]] < times[rows[:-1]]) & (np.diff(channels[rows]) == 0)
+    if falls.any():
+        raise ValueError(
+            f"Click {rows[1:][falls].min() + 1:,} is earlier than the one before on its channel, "
+            "as when a clock overflows or a new run begins. Unwrap the times, or split the file. "
+            "If only the rows are out of order, sort them."
+        )
 
 
 def _span(ticks: np.ndarray) -> int:
@@ -123,7 +151,9 @@ def _tags(times: np.ndarray, channels: np.ndarray, options: Options, **timing: A
         return TimeTags(times=times, channels=channels, **timing)
     picked = [_SYNC if x == "sync" else x for x in options.columns]
     valid = all(isinstance(x, numbers.Integral) for x in picked) and len(set(picked)) == len(picked)
-    if not valid or not set(picked) & set(present):
+    # A detector may be silent, but one in place of another is a miscount.
+    silent, left_out = set(picked) - set(present), set(present) - set(picked) - {_SYNC}
+    if not valid or not set(picked) & set(present) or (silent and left_out):
         raise ValueError(
             f"`columns` must be different channels, and those with clicks are {known}."
         )

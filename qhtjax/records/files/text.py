@@ -2,6 +2,7 @@
 
 import cmath
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Iterator
@@ -10,13 +11,17 @@ from pathlib import Path
 import numpy as np
 
 from qhtjax.records.files.arrays import Variable, array_table, is_wide
-from qhtjax.records.files.dialect import MISSING, SKIPPED, Dialect, number, split, survey
+from qhtjax.records.files.cells import COMMENT, EMPTY, MISSING, SKIPPED, number, split
+from qhtjax.records.files.dialect import Dialect, survey
 from qhtjax.records.files.options import Options
+from qhtjax.records.files.suspects import check_ending
 from qhtjax.records.files.table import Block, Table, check_size
+from qhtjax.records.files.timing import time_column
 
 LONGEST_LINE = 2**27  # characters
 _BLOCK = 2**20  # characters
 _SURVEYED = 2000  # lines
+_EXACT = 2**53  # whole numbers from here on lose digits as floats
 
 
 def text_table(path: Path, options: Options) -> Table:
@@ -32,13 +37,15 @@ def text_table(path: Path, options: Options) -> Table:
     bins = math.ceil(dialect.rows * max(1, path.stat().st_size / size))
 
     def blocks(columns: list[int], _: int) -> Iterator[Block]:
-        for array in _arrays(path, options, dialect, columns):
+        for array in _arrays(path, options, dialect, columns, empty_gaps):
             pairs = zip(columns, array.T, strict=True)
             yield [x.astype(complex) if k in dialect.paired else x.real for k, x in pairs]
 
+    table = Table(dialect.labels, blocks, bins, (), dialect.notes, dialect.doubt, estimated=True)
     plain = not options.axes and not is_wide(dialect.rows, dialect.width, options)
     if plain or options.axes == ["bins", "channels"]:
-        return Table(dialect.labels, blocks, bins, (), dialect.notes, dialect.doubt, estimated=True)
+        empty_gaps = options.gaps and not dialect.spaced and time_column(table, options) is None
+        return table
     check_size(bins * dialect.width, "Text streams only with a bin in each row.")
     return _turned_table(path, options, dialect)
 
@@ -55,18 +62,28 @@ def _turned_table(path: Path, options: Options, dialect: Dialect) -> Table:
 
 
 def _arrays(
-    path: Path, options: Options, dialect: Dialect, columns: list[int]
+    path: Path, options: Options, dialect: Dialect, columns: list[int], empty_gaps: bool = False
 ) -> Iterator[np.ndarray]:
+    """With `empty_gaps`, a row of empty cells between bins is one too."""
     for first, lines in _body(path, options, dialect):
-        array = _quickly(lines, columns, dialect, options.gaps)
-        if array is None:
-            array = _carefully(first, lines, columns, dialect, options.gaps)
+        array = _quickly(lines, columns, dialect, options)
+        if array is None or (empty_gaps and len(array) < len(lines)):
+            array = _carefully(first, lines, columns, dialect, options, empty_gaps)
         if len(array):
             yield array
 
 
 def _body(path: Path, options: Options, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
-    return _lines(path, options.encoding, dialect.first_line - 1)
+    """Blocks of lines, from the first bin to the last."""
+    first, held = dialect.first_line, []
+    for _, lines in _lines(path, options.encoding, first - 1):
+        stop = len(lines)
+        while stop and SKIPPED.match(lines[stop - 1]):
+            stop -= 1
+        if stop:
+            yield first, held + lines[:stop]
+            first, held = first + len(held) + stop, []
+        held += lines[stop:]
 
 
 def _lines(path: Path, encoding: str | None, skip: int) -> Iterator[tuple[int, list[str]]]:
@@ -82,6 +99,8 @@ def _lines(path: Path, encoding: str | None, skip: int) -> Iterator[tuple[int, l
                     raise ValueError(f"A line is over the limit of {LONGEST_LINE:,} characters.")
                 lines = text.replace("−", "-").removesuffix("\n").split("\n")
                 skipped = max(skip + 1 - first, 0)
+                if not text.endswith("\n"):
+                    check_ending(lines[skipped:][-30:], first + len(lines) - 1)
                 yield first + skipped, lines[skipped:]
                 first += len(lines)
     except LookupError:
@@ -95,7 +114,7 @@ def _lines(path: Path, encoding: str | None, skip: int) -> Iterator[tuple[int, l
 
 
 def _quickly(
-    lines: list[str], columns: list[int], dialect: Dialect, gaps: bool
+    lines: list[str], columns: list[int], dialect: Dialect, options: Options
 ) -> np.ndarray | None:
     """NumPy's parser, for a block that holds nothing but a rectangle of real numbers."""
     if dialect.decimal == ",":
@@ -106,39 +125,55 @@ def _quickly(
     if dialect.paired or not any(map(str.strip, lines)):
         return None
     delimiter = None if dialect.delimiter == " " else dialect.delimiter
+    load = functools.partial(np.loadtxt, delimiter=delimiter, comments=None, quotechar='"', ndmin=2)
     with contextlib.suppress(ValueError):
-        array = np.loadtxt(lines, delimiter=delimiter, comments=None, quotechar='"', ndmin=2)
-        if array.shape[1] == dialect.width and (gaps or np.isfinite(array[:, columns]).all()):
-            return array[:, columns]
+        if (array := load(lines)).shape[1] != dialect.width:
+            return None
+        array = array[:, columns]
+        if options.values == "tags" and abs(array).max() >= _EXACT:
+            return load(lines, usecols=columns, converters=int, dtype=np.int64)
+        if options.gaps or np.isfinite(array).all():
+            return array
     return None
 
 
 def _carefully(
-    first: int, lines: list[str], columns: list[int], dialect: Dialect, gaps: bool
+    first: int,
+    lines: list[str],
+    columns: list[int],
+    dialect: Dialect,
+    options: Options,
+    empty_gaps: bool,
 ) -> np.ndarray:
     """Cell by cell, so that a fault is named with its line."""
     rows, width = [], dialect.width
     for line, text in enumerate(lines, first):
-        if SKIPPED.match(text):
-            continue
         cells = split(text, dialect.delimiter)
+        if empty := EMPTY.match(text):
+            cells = cells or [""]
+        if COMMENT.match(text) or (empty and not (empty_gaps and len(cells) >= width)):
+            continue
         if len(cells) < width or any(cells[width:]):
             raise ValueError(
                 f"Line {line}, {text[:60]!r}, has {len(cells)} cell(s), but line "
                 f"{dialect.first_line} has {width}. Repair it, or check `decimal` and `skip_rows`."
             )
-        rows.append([_value(cells[k], k, line, dialect, gaps) for k in columns])
+        rows.append([_value(cells[k], k, line, dialect, options) for k in columns])
     return np.array(rows)
 
 
-def _value(cell: str, column: int, line: int, dialect: Dialect, gaps: bool) -> float | complex:
+def _value(
+    cell: str, column: int, line: int, dialect: Dialect, options: Options
+) -> float | complex:
+    if options.values == "tags" and cell.isdecimal() and len(cell) < 20 and int(cell) < 2**63:
+        return int(cell)
     value = number(cell, dialect.decimal)
     if isinstance(value, complex) and column not in dialect.paired:
         value = None
     if value is not None and cmath.isfinite(value):
         return value
     missing = MISSING.fullmatch(cell) or (value is not None and cmath.isnan(value))
-    if missing and gaps:
+    if missing and options.gaps:
         return math.nan
     fix = "read it as a gap with `gaps`" if missing else "check `columns` and `skip_rows`"
     raise ValueError(

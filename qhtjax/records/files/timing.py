@@ -11,8 +11,18 @@ from qhtjax.records.files.table import Table
 
 _ROUNDING = 0.05  # of a step, by which printed times may be off
 
-_NAME = re.compile(r"(t|times?|timestamps?|seconds?)([\s_]*[(\[/].*|[\s_].?s(ec)?)?", re.IGNORECASE)
-_SMALL_UNIT = re.compile(r"(?<![a-z])[muµμnpf]s(ec)?\b", re.IGNORECASE)
+_NAME = re.compile(
+    r"(t|times?|timestamps?|seconds?|zeit|temps|tiempo|tempo|tijd)([\s_]*[(\[/].*|[\s_].?s(ec)?)?",
+    re.IGNORECASE,
+)
+_OTHER_UNIT = re.compile(  # than seconds
+    r"""(?<![a-z])([muµμnpf]s(ecs?)?|mins?|minute.?|h|hrs?|hours?|ticks?|index|samples?)\b
+    | milli|mi[ck]ro|nano|pi[ck]o|femto
+    | (?-i:[a-z][MUNP]s\b)
+    | [(\[]\s*(?!(s|secs?|se[ckg]\w+)\s*[)\]])\S  # anything else in brackets
+    """,
+    re.IGNORECASE | re.VERBOSE,
+)
 
 
 def time_column(table: Table, options: Options) -> int | None:
@@ -26,9 +36,9 @@ def time_column(table: Table, options: Options) -> int | None:
     return next(iter(sorted(set(named) - set(chosen))), None)
 
 
-def bin_width(step: float, steps: int, label: str, options: Options) -> float:
+def bin_width(step: float, steps: int, table: Table, column: int, options: Options) -> float:
     """`dt`, checked against the times or, if the user says so, taken from them."""
-    dt, unit = options.dt, options.time_unit
+    dt, unit, label = options.dt, options.time_unit, table.describe(column)
     if dt is None:
         if not steps:
             raise ValueError("One time gives no step. Give `dt`.")
@@ -36,7 +46,7 @@ def bin_width(step: float, steps: int, label: str, options: Options) -> float:
             raise ValueError(
                 f"Give `dt`, or name the `time_column`: column {label} has steps of {step:.6g}."
             )
-        if unit is None and _SMALL_UNIT.search(label):
+        if unit is None and any(map(_OTHER_UNIT.search, table.labels[column])):
             raise ValueError(
                 f"Give `time_unit`, the unit of column {label} in the model's unit of time, such "
                 "as 1e-3 for milliseconds and a model in seconds."

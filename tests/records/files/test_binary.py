@@ -178,3 +178,13 @@ def test_a_missing_extra_is_named(tmp_path, monkeypatch, suffix, module, extra):
     monkeypatch.setitem(sys.modules, module, None)
     with pytest.raises(ValueError, match=rf"qhtjax\[{extra}\]"):
         qht.read_record(path)
+
+
+@pytest.mark.parametrize("chunks, written", [((10,), 20), (None, 0)])
+def test_what_an_interrupted_run_never_wrote_is_not_read_as_zeros(tmp_path, chunks, written):
+    with pytest.importorskip("h5py").File(path := tmp_path / "a.h5", "w") as file:
+        dataset = file.create_dataset("volts", (100,), float, chunks=chunks)
+        if written:
+            dataset[:written] = 1
+    with pytest.raises(ValueError, match=f"Only {written}.0% of /volts was written"):
+        qht.read_record(path, dt=1, values="samples")

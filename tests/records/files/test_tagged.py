@@ -89,3 +89,24 @@ def test_tables_of_tags(tmp_path):
     with pytest.raises(ValueError, match="`start`"):
         qht.read_record(path, **options)
     assert qht.read_record(path, start=1e-6, **options).ticks[-1] == 19
+
+
+@pytest.mark.parametrize("between", ["", "# paused\n"])
+def test_text_holds_picoseconds_for_days(tmp_path, between):
+    (path := tmp_path / "a.csv").write_text(f"time,channel\n3,0\n{between}{2**58 + 1},1\n")
+    assert qht.read_record(path, values="tags", time_unit=1e-12).ticks.tolist() == [3, 2**58 + 1]
+
+
+@pytest.mark.parametrize(
+    "table, options, message",
+    [
+        ([[5, 0], [9, 1], [2, 0]], {}, "Click 3 is earlier"),
+        (np.linspace(0, 1e4, 10**6, dtype=np.float32), {}, "lost digits"),
+        ([[5, 0], [9, 1]], {"columns": [1, 2]}, "those with clicks are 0, 1"),
+        ([5, 9], {"start": 1e300}, "beyond 2⁶³"),
+    ],
+)
+def test_tags_that_would_mislead_are_refused(tmp_path, table, options, message):
+    np.save(path := tmp_path / "a.npy", table)
+    with pytest.raises(ValueError, match=message):
+        qht.read_record(path, values="tags", time_unit=1e-12, **options)

@@ -51,6 +51,9 @@ def test_ordinary_forms_give_one_record(read, content, options):
     assert (record.dt, record.start) == (0.5, 0)
 
 
+VOLTS = np.random.default_rng(0).normal(0, 0.05, 40).round(4)
+COLUMN, PAIRS = ("".join(form.format(x) for x in VOLTS) for form in ("{:.4f}\n", "{0},{0}\n"))
+ONE = {"kinds": "current"}
 RAMP = "".join(f"{k},{k % 3}\n" for k in range(20))
 FAULTS = [
     ("", {}, "empty"),
@@ -88,6 +91,19 @@ FAULTS = [
     ("t/ms,n,I\n0,1,0.5\n1,0,0.1\n", {"dt": None, "time_column": 0}, "`time_unit`"),
     ("t,n,I\n0,1,0\n0.5,0,0\n1.5,0,0\n2,0,0\n", {"columns": [1, 2]}, "uneven: bin 3 comes 1 "),
     ("t,n,I\n0,1,0\n0,0,0\n", {}, "uneven"),
+    ("Zeit;n;I\n0;1;0\n0;0;0\n", {"columns": [1, 2]}, "uneven"),
+    *(
+        (f"{name},n,I\n0,1,0.5\n1,0,0.1\n", {"dt": None, "time_column": 0}, "`time_unit`")
+        for name in ("time in microseconds", "t/min", "timeMs", "t (cycles)")
+    ),
+    *((f"{x}\n{COLUMN}", ONE, "Line 1.*damaged bin") for x in ("about 0.03", "0.0o3")),
+    ("I\nOVLD\nOVLD\n" + COLUMN, ONE, "Line 3.*damaged bin"),
+    ("40\n" + COLUMN, ONE, "Line 1 could name or number"),
+    *((f"{x}\n{PAIRS}", ONE, "Line 1 could name or number") for x in ("1,2", "532.0,633.5")),
+    *((f"{COLUMN}{x}\n0.1\n", ONE, "Line 41.*`gaps`") for x in ("#NV", "####", "---", "#¡REF!")),
+    (COLUMN + "0.03", ONE, "Line 41.*cut short"),
+    ("U, V\n1,0063\n1,25\n", ONE, "Line 2.*decimal commas"),
+    ("1,5,-0,25\n2,5,1,25\n", ONE | {"columns": 0}, "Line 1.*decimal commas"),
 ]
 
 
@@ -106,6 +122,27 @@ def test_missing_cells_are_gaps_on_request(read):
     record = read("n,I\nn/a,0.5\n1,0.25\n0,\n2,NaN\n", gaps=True)
     assert record.gaps.tolist() == [True, False, True, True]
     assert record.increments.ravel().tolist() == [0, 0.25, 0, 0]
+
+
+def test_empty_rows_between_bins_are_gaps_unless_they_only_space_them(read, monkeypatch):
+    monkeypatch.setattr("qhtjax.records.files.text._BLOCK", 60)
+    gaps = read(COLUMN + "\n" * 70 + "# resumed\n0.1\n\n\n", gaps=True, **ONE).gaps
+    assert gaps.tolist() == [False] * 40 + [True] * 70 + [False]
+    assert read("1,0.5\n,\n\n0,0.1\n1,0.1\n,\n", gaps=True).gaps.tolist() == [0, 1, 0, 0]
+    assert read(COLUMN.replace("\n", "\r\r\n"), gaps=True, **ONE).gaps is None
+    assert read("t,n,I\n0,1,0.5\n,,\n0.5,0,0.1\n", gaps=True).gaps is None
+
+
+@pytest.mark.parametrize("title", ["Channel 1\n", "Run 7\n", "dt = 0.5\n", "Sample 3\n\n"])
+def test_titles_above_one_column_are_skipped(read, title):
+    assert_array_equal(read(title + COLUMN.strip(), **ONE).increments[:, 0], VOLTS)
+
+
+def test_metadata_beside_the_first_bins_does_not_hide_them(read):
+    notes = ["Record Length,40", "Source,CH1", *[","] * 38]
+    rows = (f"{x},,{k / 2},{y},\n" for k, (x, y) in enumerate(zip(notes, VOLTS, strict=True)))
+    record = read("".join(rows), time_column=3, columns=4, **ONE)
+    assert_array_equal(record.increments[:, 0], VOLTS)
 
 
 def test_complex_cells_are_two_currents(read):
