@@ -76,7 +76,7 @@ class ExactMap(AbstractBinSolver):
         )
 
     def build(self, bin: Bin, structure: Structure) -> AbstractBinMap:
-        generator, order = bin.at(0.5), self.order or _TRACED_ORDER
+        generator, order = bin.step(), self.order or _TRACED_ORDER
         if not structure.currents:
             return split(generator, structure, Taylor(1, 0))
         hermite = Powers(((structure.currents, order),))

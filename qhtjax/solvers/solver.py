@@ -20,6 +20,21 @@ class Bin(eqx.Module):
     at: Callable[[Any], Generator]
     varies: bool = eqx.field(static=True)
 
+    def step(self, index: Any = 0, steps: int = 1) -> Generator:
+        """The equation in one of several `steps`, with that as its unit of time.
+
+        Functions of time are taken at the middle. That alone would miss the clicks of a local
+        oscillator that passes through zero, so its variance over the step counts as a dark rate.
+        """
+        generator = self.at((index + 0.5) / steps)
+        if self.varies and len(generator.counters):
+            early, late = (self.at((index + 0.5 + x / 12**0.5) / steps) for x in (-1, 1))
+            change = (late.local_oscillators - early.local_oscillators) / 2
+            variance = (change.real**2 + change.imag**2).reshape(len(change), -1).mean(1)
+            dark_rates = generator.dark_rates + generator.counter_efficiencies * variance
+            generator = eqx.tree_at(lambda x: x.dark_rates, generator, dark_rates)
+        return generator if steps == 1 else generator.per_step(1 / steps)
+
 
 class AbstractBinSolver(eqx.Module):
     """A way to turn an equation into the map of one bin. All its fields are static."""

@@ -111,8 +111,7 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
         taylor = Taylor(self.taylor_steps or 1, self._taylor_order)
 
         def step(index: Any) -> AbstractBinMap:
-            generator = bin.at((index + 0.5) / self.steps).per_step(1 / self.steps)
-            return link(generator, structure, taylor)
+            return link(bin.step(index, self.steps), structure, taylor)
 
         if self.steps == 1:
             return step(0)

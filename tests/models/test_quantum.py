@@ -9,7 +9,7 @@ from numpy.testing import assert_allclose
 
 import qhtjax as qht
 from qhtjax.operators import excited, ground, sigma_minus, sigma_plus, sigma_x, sigma_z
-from tests.support import KEY, PLUS, approx, atom, random_matrix, random_model
+from tests.support import KEY, PLUS, approx, atom, random_matrix, random_model, superoperators
 
 RECORD = qht.Record(dt=0.05, increments=[0.3, -0.1, 0.2, 0.05])
 WATCH = [qht.Homodyne(sigma_minus)]
@@ -287,3 +287,25 @@ def test_precision_follows_the_inputs():
     record = qht.Record(dt=0.05, increments=RECORD.increments.astype(np.float32))
     assert qht.filter(single, record).states.dtype == np.complex64
     assert qht.filter(single, RECORD).states.dtype == np.complex128
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("amplitude", [lambda t: t / 2, lambda t: 0.3 * jnp.cos(3 * t)])
+def test_two_clicks_in_a_bin_where_a_local_oscillator_passes_zero(amplitude):
+    """Against 20 exact slices of each bin. One step at the middle is 0.4 to 0.5 nats off."""
+
+    def step(time):
+        model = atom(2.0, detector=qht.Counter, local_oscillator=float(amplitude(time)))
+        lindbladian, _, (click,) = superoperators(model)
+        ladder = np.kron(np.eye(3), lindbladian - click) + np.kron(np.eye(3, k=-1), click)
+        return scipy.linalg.expm(ladder / 100)
+
+    slices = [step(time) for time in (np.arange(80) + 0.5) / 100]
+    bins = [np.linalg.multi_dot(slices[first : first + 20][::-1]) for first in range(0, 80, 20)]
+    counts = 2 * np.eye(4, dtype=int)
+    maps = [[each[4 * n :][:4, :4] for each, n in zip(bins, row, strict=True)] for row in counts]
+    expected = [np.linalg.multi_dot(each[::-1])[::3, 3].sum().real for each in maps]
+    model = atom(2.0, detector=qht.Counter, local_oscillator=amplitude)
+    found = qht.log_likelihood(model, qht.Record(dt=0.2, counts=counts[..., None]))
+    assert_allclose(found, np.log(expected), atol=0.05)

@@ -71,10 +71,12 @@ class Timeline(eqx.Module):
             lambda x: np.zeros(()) if callable(x) else x, self, is_leaf=callable
         )
 
-        def operators(timeline: Timeline, bin: Array, fraction: Any) -> Array:
+        def operators(timeline: Timeline, bin: Array, fraction: Any) -> tuple[Array, Array]:
+            """The drift and all jumps, and each counter's L + α."""
             generator = jax.lax.stop_gradient(timeline.at(bin, fraction)).per_step(self.clock.dt)
             flow, seen = generator.flow(clicks=False), [click.jumps for click in generator.clicks]
-            return jnp.concatenate([flow.drift[None], flow.jumps, generator.measured, *seen])
+            every = jnp.concatenate([flow.drift[None], flow.jumps, generator.measured, *seen])
+            return every, generator.displaced
 
         def one(bin: Array) -> Array:
             steady = operators(silenced, bin, 0.5)
@@ -85,7 +87,9 @@ class Timeline(eqx.Module):
                     index.astype(count.dtype) + jnp.asarray(POINTS.tolist(), count.dtype)
                 ) / count
                 samples = jax.vmap(lambda x: operators(self, bin, x))(fractions)
-                return sums + _step_error(samples, steady, steps.astype(self.dtype))
+                parts = steps.astype(self.dtype)
+                sums += _step_error(samples[0], steady[0], parts)
+                return sums.at[0].add(_nulling_error(samples[1], steady[1]) / parts**2)
 
             error, size = jax.lax.fori_loop(jnp.int32(0), steps, step, jnp.zeros(2, self.dtype))
             return error / (jnp.minimum(size, 1) + NEGLIGIBLE)
@@ -140,6 +144,13 @@ def _step_error(samples: Array, steady: Array, steps: Array) -> Array:
     varying = norm(samples[:, 0] - steady[:1]).max()
     error = (norm(mean) * to_rates).sum() + ordering
     return jnp.stack([error, varying + (largest[1:] ** 2).sum()]) / steps
+
+
+def _nulling_error(samples: Array, steady: Array) -> Array:
+    """The error in pairs of clicks, in a step where a local oscillator changes by its own size."""
+    size, change = norm(samples - steady[None]).max(0), norm(samples[-1] - samples[0])
+    share = jnp.minimum(change / jnp.where(size > 0, size, 1), 1)
+    return (share**2 * norm(samples).max(0) ** 4).sum() / 6
 
 
 def _hermitian_part(matrix: Array) -> Array:
