@@ -139,6 +139,7 @@ def _linear(
     throw: bool,
     progress: bool,
 ) -> tuple[tuple, Any]:
+    check_size(run.count * len(schedule.edges) * run.steppers[0].state_size * save_states)
     status = np.int32(Status.OK)
     if final_effect is not None:
         final_effect, status = check_effect(final_effect, form.space, run, throw)

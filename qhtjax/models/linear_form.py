@@ -35,7 +35,6 @@ class Space(eqx.Module):
     dimension: int | None = eqx.field(static=True, default=None)
     unrolled: bool = eqx.field(static=True, default=False)
     basis: Any = None
-    closed: Any = None
 
     @property
     def levels(self) -> int:
@@ -141,8 +140,6 @@ class AbstractLinearForm(eqx.Module):
     @property
     def classes(self) -> Classes | None:
         """Those of the masses, if there are several."""
-        if hasattr(self.stepper, "joint"):
-            return self.stepper.joint.unfed
         return self.stepper.classes
 
     @property
