@@ -3,12 +3,34 @@
 from typing import Any
 
 import equinox as eqx
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from qhtjax.solvers.coordinates import dagger, superoperator
 from qhtjax.solvers.near_identity import norm
+from qhtjax.tracing import array_module, is_concrete
+
+_NO_DERIVATIVE = (
+    "A current's amplitude is √η, so its derivative at an `efficiency` of 0 is infinite. Keep that "
+    "efficiency above 0, or out of what is differentiated."
+)
+
+
+def above_zero(value: Any, message: str = _NO_DERIVATIVE) -> Any:
+    """`value`, through which a derivative raises `message` if it is 0."""
+    if is_concrete(value):
+        return value
+    same = jax.custom_jvp(lambda value: value)
+    same.defjvps(lambda tangent, _, x: tangent * eqx.error_if(jnp.ones_like(x), x == 0, message))
+    return same(value)
+
+
+def amplitude_of(efficiency: Any) -> Any:
+    """`√η`. At 0 it has no derivative, which `above_zero` then refuses."""
+    xp = array_module(efficiency)
+    return xp.where(efficiency == 0, 0, xp.sqrt(xp.where(efficiency == 0, 1, efficiency)))
 
 
 def weighted(weights: Array, operators: Array) -> Array:
@@ -94,7 +116,7 @@ class Generator(eqx.Module):
     @property
     def measured(self) -> Array:
         """`√η L` for each current."""
-        return weighted(jnp.sqrt(self.current_efficiencies), self.currents)
+        return weighted(amplitude_of(self.current_efficiencies), self.currents)
 
     def flow(self, *, currents: bool = True, clicks: bool = True) -> Flow:
         """The Lindbladian, less the observed share of the currents or less the clicks."""

@@ -107,6 +107,33 @@ def hold_status(hold: Hold | None) -> Any:
     return flag(Status.LOST_LEVEL, rows.largest(hold.marks) == _LOST)
 
 
+def saturating(state: Any) -> Any:
+    """`state`, with a cap on the derivatives of its zeros.
+
+    A record can favour an empty level by any factor. The derivative with respect to its weight is
+    then beyond a float, and must not make NaN of all the others.
+    """
+    return jax.tree.map(_saturating, state)
+
+
+@jax.custom_jvp
+def _saturating(value: Array) -> Array:
+    return value
+
+
+@_saturating.defjvp
+def _capped(primals: Any, tangents: Any) -> tuple[Array, Array]:
+    (value,), largest = primals, float(jnp.finfo(primals[0].dtype).max) ** 0.45
+    empty = value == 0
+
+    def cap(_: Any, tangent: Array) -> Array:
+        size = jnp.abs(tangent)
+        return tangent * jnp.where(empty & (size > largest), largest / size, 1).astype(value.dtype)
+
+    # A solve is the one linear operation whose two directions may be any functions.
+    return value, jax.lax.custom_linear_solve(lambda same: same, *tangents, cap, symmetric=True)
+
+
 def lift_masses(classes: Any, masses: Rows, hold: Hold) -> tuple[Rows, Hold, Array]:
     """The log of a factor for each of the normalised `masses`, and the `hold` after it.
 

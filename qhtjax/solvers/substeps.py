@@ -120,11 +120,12 @@ class Substeps(AbstractBinMap):
     lattice: Lattice = eqx.field(static=True)
     varies: bool = eqx.field(static=True)
 
-    def _step(self, index: Any) -> AbstractBinMap:
+    def at(self, index: Any) -> AbstractBinMap:
+        """The map of one sub-step."""
         return jax.tree.map(lambda leaf: leaf[index], self.step) if self.varies else self.step
 
     def weight(self, state: Rows) -> Array:
-        return self._step(0).weight(state)
+        return self.at(0).weight(state)
 
     def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         lattice, vectors = self.lattice, rows.stack(state)
@@ -147,7 +148,7 @@ class Substeps(AbstractBinMap):
                 tuple(flat(counts.astype(np.int32)) for counts in moves[lattice.currents :]),
             )
             before = rows.unstack(nodes[0][:, edges.sources].reshape(size, -1), state)
-            after, logs = self._step(index).absorb(before, part)
+            after, logs = self.at(index).absorb(before, part)
             after, scales = bring_into_range(after, self.weight(after))
             logs += scales
             logs += flat(nodes[1][edges.sources] + edges.log_weights[..., None].astype(logs.dtype))
@@ -173,7 +174,7 @@ class Substeps(AbstractBinMap):
         """Simulate the sub-steps, and add up their outcomes."""
 
         def step(vectors: Array, inputs: tuple[Array, Noise]) -> tuple[Array, Outcome]:
-            current, fine = rows.unstack(vectors, state), self._step(inputs[0])
+            current, fine = rows.unstack(vectors, state), self.at(inputs[0])
             outcome = fine.draw(current, inputs[1])
             after = fine.absorb(current, outcome)[0]
             return rows.stack(rows.scale(after, 1 / self.weight(after))), outcome

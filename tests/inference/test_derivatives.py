@@ -1,8 +1,11 @@
+import functools
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 from numpy.testing import assert_allclose
 
 import qhtjax as qht
@@ -11,51 +14,219 @@ from tests.support import KEY, PLUS, approx, atom, exact_filter
 
 CURRENT = qht.Record(dt=0.1, increments=[0.5, -0.2, 0.4, 0.1, -0.6])
 CLICKS = qht.Record(dt=0.3, counts=[0, 1, 0, 2, 0])
+BOTH = qht.Record(dt=0.1, increments=CURRENT.increments, counts=[0, 1, 0, 1, 0])
+OUTCOMES = qht.Record(outcomes=[0, 0, 1, 0, 1])
 
 
-def differences(function, point, step=1e-5):
-    """One-sided and of second order, so that they work at the edge of a parameter's range."""
-    shifts = -step * np.diag(np.where(point > 0, 1, -1))
-    return np.array(
-        [
-            (4 * function(point + h) - function(point + 2 * h) - 3 * function(point))
-            / (2 * h.sum())
-            for h in shifts
-        ]
+def mixed(excited, levels=2):
+    return jnp.diag(jnp.zeros(levels).at[:2].set(jnp.stack([excited, 1 - excited])))
+
+
+def homodyne(omega, root, efficiency, phase, excited):
+    detector = qht.Homodyne(qht.Modulated(root, sigma_minus), efficiency=efficiency, phase=phase)
+    return qht.QuantumModel(
+        hamiltonian=omega * sigma_x, initial=mixed(excited), detectors=[detector]
     )
 
 
-def homodyne(parameters):
-    omega, root, efficiency, phase = parameters
-    detector = qht.Homodyne(root * sigma_minus, efficiency=efficiency, phase=phase)
-    return qht.QuantumModel(hamiltonian=omega * sigma_x, initial=ground, detectors=[detector])
-
-
-def counting(parameters):
-    omega, efficiency, dark_rate, amplitude = parameters
+def counting(omega, efficiency, dark_rate, amplitude, excited):
     detector = qht.Counter(
         sigma_minus, efficiency=efficiency, dark_rate=dark_rate, local_oscillator=amplitude
     )
-    return qht.QuantumModel(hamiltonian=omega * sigma_x, initial=ground, detectors=[detector])
+    return qht.QuantumModel(
+        hamiltonian=omega * sigma_x, initial=mixed(excited), detectors=[detector]
+    )
 
 
+def cavity(drive, efficiency, dark_rate, amplitude, seen, empty):
+    lower = np.diag(np.arange(1, 17) ** 0.5, 1)
+    counter = qht.Counter(
+        lower / 2, efficiency=efficiency, dark_rate=dark_rate, local_oscillator=amplitude
+    )
+    return qht.QuantumModel(
+        hamiltonian=qht.Modulated(drive, lower + lower.T),
+        initial=mixed(empty, 17),
+        detectors=[qht.Homodyne(lower / 2, efficiency=seen), counter],
+    )
+
+
+def switched(omega, efficiency, dark_rate, setting, excited):
+    controller = qht.FiniteStateController(
+        settings=jnp.stack([setting, -setting])[:, None], transitions=[[1], [0]]
+    )
+    counter = qht.Counter(sigma_minus, efficiency=efficiency, dark_rate=dark_rate)
+    return qht.QuantumModel(
+        hamiltonian=omega * sigma_x,
+        initial=mixed(excited),
+        detectors=[qht.Adaptive(counter, controller)],
+    )
+
+
+class Follower(eqx.Module):
+    weight: jax.Array
+
+    def init(self):
+        return 1.0
+
+    def settings(self, state, time):
+        return (self.weight * state)[None]
+
+    def update(self, state, seen):
+        return state - seen.counts[0].astype(float) / 3
+
+
+def steered(omega, efficiency, dark_rate, weight, excited):
+    counter = qht.Counter(sigma_minus, efficiency=efficiency, dark_rate=dark_rate)
+    return qht.QuantumModel(
+        hamiltonian=omega * sigma_x,
+        initial=mixed(excited),
+        detectors=[qht.Adaptive(counter, Follower(weight))],
+    )
+
+
+def chain(up, down, first, dark=None, signal=None):
+    return qht.MarkovModel(
+        rates=jnp.array([[0, up], [down, 0]]),
+        initial=jnp.stack([first, 1 - first]),
+        click_rates=None if dark is None else jnp.stack([dark, 2]),
+        signals=None if signal is None else jnp.stack([0, signal]),
+    )
+
+
+def ladder(up, down, first, dark):
+    return qht.MarkovModel(
+        rates=jnp.array([[0, up, 0], [down, 0, up], [0, 1, 0]]),
+        initial=jnp.stack([0, 1 - first, first]),
+        click_rates=jnp.stack([dark, 2, 1]),
+    )
+
+
+def diffusion(pull, noise, gain, bright):
+    return qht.DiffusionModel(
+        drift=lambda x: -pull * x,
+        diffusion=noise,
+        observation=lambda x: gain * x,
+        click_rates=lambda x: bright * x**2 + jnp.maximum(x, 0),
+        initial=lambda x: jnp.exp(-(x**2)),
+        grid=qht.Axis(-4, 4, 32),
+    )
+
+
+def hybrid(up, first, omega, efficiency, dark_rate):
+    def system(x):
+        return counting(omega * x.astype(float), efficiency, dark_rate, 0.0, 0.5)
+
+    return qht.HybridModel(hidden=chain(up, 0.1, first), system=system)
+
+
+def discrete(angle, miss, excited):
+    turn = jnp.array([[jnp.cos(angle), -jnp.sin(angle)], [jnp.sin(angle), jnp.cos(angle)]])
+    probes = jnp.cos(jnp.stack([miss, 1])), jnp.sin(jnp.stack([miss, 1]))
+    return qht.DiscreteModel(kraus=[jnp.diag(x) @ turn for x in probes], initial=mixed(excited))
+
+
+def gaussian(omega, efficiency, phase, loss):
+    lower = np.array([1, 1j]) / 2**0.5
+    return qht.GaussianModel.from_quantum(
+        hamiltonian=omega * np.eye(2),
+        detectors=[qht.Homodyne(lower, efficiency=efficiency, phase=phase)],
+        dissipators=[loss.astype(complex) * lower],
+        initial_mean=[1, 0],
+        initial_covariance=np.eye(2),
+    )
+
+
+COUNTING = [[1, 1, 0, 0, 0], [0, 0.5, 0.2, 0.3, 1], [1, 0, 0.2, 0, 0.5], [0, 1, 0.2, 0, 0]]
+EDGES = {
+    counting: (CLICKS, COUNTING),
+    chain: (CLICKS, [[0, 0, 0.3, 0], [1, 0, 1, 0], [0, 0.5, 0, 0.2]]),
+    discrete: (OUTCOMES, [[0, 0, 0], [0.3, 0, 1], [0, 0.4, 1]]),
+    homodyne: (CURRENT, [[1, 0.9, 0.6, 0.5, 0.3], [0, 1, 1, 1, 0], [1, 0, 1, 0, 1]]),
+    cavity: (BOTH, [[0, 0, 0.2, 0, 1, 0], [0.5, 1, 0, 0, 0.5, 0], [0, 1, 0.2, 0, 1, 1]]),
+    switched: (CLICKS, COUNTING),
+    steered: (qht.Record(dt=0.1, counts=CLICKS.counts), COUNTING),
+    ladder: (CLICKS, [[0, 0, 0, 0], [0, 1, 1, 0], [1, 0, 0, 0.2]]),
+    diffusion: (BOTH, [[0, 0.5, 0, 0], [0.3, 0.5, 1, 0], [0, 0, 1, 0.5]]),
+    hybrid: (CLICKS, [[0, 1, 0, 1, 0.2], [0, 0, 0.5, 1, 0], [0.1, 0.5, 0.5, 0, 0.2]]),
+    gaussian: (CURRENT, [[0, 1, 0, 0], [1, 0.5, 0.3, 0.2]]),
+}
+IN_CI = counting, chain
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize(
-    "build, record, points",
-    [
-        pytest.param(homodyne, CURRENT, [[1, 0.9, 0.6, 0.5], [0, 1, 1, 1]], marks=pytest.mark.slow),
-        (counting, CLICKS, [[1, 1, 0, 0], [0, 0.5, 0.2, 0.3], [1, 0, 0.2, 0]]),
-    ],
+    "build", [x if x in IN_CI else pytest.param(x, marks=pytest.mark.thorough) for x in EDGES]
 )
-def test_both_modes_match_finite_differences_also_at_the_edges(build, record, points):
-    def function(parameters):
-        return qht.log_likelihood(build(parameters), record)
+def test_both_modes_match_finite_differences_at_the_edges(build):
+    """Of the likelihood plus a mix of the final state. The differences are one-sided."""
+    record, points = EDGES[build]
 
-    modes = jax.jit(jax.grad(function)), jax.jit(jax.jacfwd(function))
+    def function(parameters):
+        result = qht.filter(build(*parameters), record, save_every=None)
+        state = jnp.concatenate([x.ravel() for x in jax.tree.leaves(result.final_state)])
+        return result.log_likelihood + (state.real + state.imag / 2) @ np.cos(range(len(state)))
+
+    forward = jax.jit(lambda point, direction: jax.jvp(function, (point,), (direction,)))
+    reverse = jax.jit(jax.grad(function))
     for point in np.array(points, float):
-        expected = differences(jax.jit(function), point)
-        assert abs(expected).max() > 0.05
-        for mode in modes:
-            assert_allclose(mode(point), expected, rtol=1e-5, atol=1e-7)
+        slopes, expected = [], []
+        for direction in np.eye(len(point)):
+            step = -1e-5 if point @ direction > 0 else 1e-5
+            values = [forward(point + k * step * direction, direction) for k in range(3)]
+            expected.append(np.array(values)[:, 0] @ [-1.5, 2, -0.5] / step)
+            slopes.append(values[0][1])
+        assert np.abs(expected).max() > 0.05
+        assert_allclose([slopes, reverse(point)], [expected] * 2, rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("mode", [jax.grad, jax.jacfwd])
+def test_only_the_infinite_derivative_at_no_efficiency_raises(mode):
+    def function(blind, efficiency):
+        detectors = [qht.Homodyne(sigma_minus, efficiency=x) for x in (blind, efficiency)]
+        model = qht.QuantumModel(initial=PLUS, detectors=detectors)
+        return qht.log_likelihood(model, qht.Record(dt=0.1, increments=[[0.5, -0.2]]))
+
+    expected = (function(0.0, 0.5001) - function(0.0, 0.4999)) / 2e-4
+    assert mode(function, 1)(0.0, 0.5) == approx(expected, rel=1e-6)
+    with pytest.raises(RuntimeError, match="is infinite"):
+        mode(function)(0.0, 0.5)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_rate_of_zero_into_a_held_state(float32):
+    """The emitter bleaches, and the bright state sinks by 160 nats."""
+    counts = np.repeat([1, 0], [3, 300])
+
+    def exact(up):
+        quiet, clicks = np.array([[-up, 0.5], [up, -0.5]]), np.diag([0.1, 5])
+        steps = scipy.linalg.expm(
+            0.1 * np.block([[quiet - clicks, 0 * clicks], [clicks, quiet - clicks]])
+        )
+        return np.log(
+            functools.reduce(np.matmul, [steps[2 * n :][:2, :2] for n in counts[::-1]])[:, 1].sum()
+        )
+
+    def found(up):
+        rates = jnp.array([[0, up], [0.5, 0]])
+        model = qht.MarkovModel(rates=rates, initial=[0, 1], click_rates=[0.1, 5])
+        return qht.log_likelihood(model, qht.Record(dt=0.1, counts=counts))
+
+    assert jax.grad(found)(0.0) == approx((exact(1e-7) - exact(0)) / 1e-7, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_record_that_favours_an_empty_level_spoils_no_derivative(float32):
+    def function(root):
+        model = qht.QuantumModel(
+            initial=ground, detectors=[qht.Homodyne(qht.Modulated(root, sigma_z))]
+        )
+        return qht.log_likelihood(model, qht.Record(dt=0.1, increments=np.full(300, 0.4)))
+
+    assert jax.grad(function)(1.0) == approx(-360, rel=1e-5)  # of -2kY - 2k²T
 
 
 @pytest.mark.slow

@@ -119,12 +119,38 @@ def test_a_poor_grid_is_refused(changes, message):
         qht.log_likelihood(wells(**changes), RECORD)
 
 
-def test_tails_that_a_record_lifts_must_be_resolved():
+@pytest.mark.parametrize(
+    "how",
+    ["plain", *(pytest.param(x, marks=pytest.mark.thorough) for x in ("steps", "hybrid", "draws"))],
+)
+def test_tails_that_a_record_lifts_must_be_resolved(how):
     """The signal steps by 18 deviations of the filter. Unchecked, 100 cells are 14 nats off."""
-    exact, on_grid = twins([[-0.01]], [[0.02]], [3], [qht.Axis(-8, 8, 100)])
-    record = qht.Record(dt=0.01, increments=np.repeat([-0.06, 0.06], 500))
+    model = twins([[-0.01]], [[0.02]], [3], [qht.Axis(-8, 8, 100)])[1]
+    if how == "hybrid":
+        hidden = qht.DiffusionModel(
+            drift=lambda x: -0.01 * x,
+            diffusion=0.02,
+            initial=lambda x: jnp.exp(-(x**2) / 2),
+            grid=qht.Axis(-8, 8, 100),
+        )
+        model = qht.HybridModel(
+            hidden=hidden,
+            system=lambda x: qht.QuantumModel(
+                initial=[1], detectors=[qht.Homodyne(1.5 * x[None, None])]
+            ),
+        )
+
+    def run(after):
+        if how != "draws":
+            record = qht.Record(dt=0.01, increments=np.repeat([-0.06, after / 100], 500))
+            solver = qht.Splitting(substeps=2) if how == "steps" else None
+            return qht.log_likelihood(model, record, solver=solver)
+        truth = qht.MarkovModel(rates=[[0, 0.3], [0, 0]], initial=[1, 0], signals=[-6, after])
+        return qht.error_probabilities(truth, model, key=KEY, dt=0.01, duration=10, trajectories=16)
+
+    run(-6)
     with pytest.raises(ValueError, match="more `points`"):
-        qht.log_likelihood(on_grid, record)
+        run(6)
 
 
 def test_units_do_not_matter(float32):

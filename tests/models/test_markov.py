@@ -153,6 +153,29 @@ def test_the_middle_of_a_ladder_can_come_back(initial, float32):
     assert qht.log_likelihood(chain, record) == approx(expected, abs=2e-3)
 
 
+@pytest.mark.parametrize(
+    "rates, wrap",
+    [
+        ([[0, 1], [1, 0]], lambda plain: plain),
+        pytest.param([[0, 1], [1, 0]], eqx.filter_jit, marks=pytest.mark.thorough),
+        pytest.param(np.eye(3, k=-1), lambda plain: plain, marks=pytest.mark.thorough),
+    ],
+)
+def test_a_common_offset_costs_no_digits(rates, wrap, float32):
+    times, size = np.arange(4000) / 100, len(rates)
+    current = 3 * np.sign(np.sin(2 * times)) + np.random.default_rng(0).normal(0, 10, len(times))
+
+    def ratio(offset):
+        chains = (
+            qht.MarkovModel(rates=rates, initial=np.ones(size) / size, signals=signals + offset)
+            for signals in (np.linspace(-3, 3, size), np.linspace(-1, 6, size))
+        )
+        record = qht.Record(dt=0.01, increments=(current + offset) / 100)
+        return wrap(qht.log_likelihood_ratio)(*chains, record)
+
+    assert ratio(1000) == approx(ratio(0), abs=2e-3)
+
+
 def test_forbidden_records_and_outliers():
     dark = qht.MarkovModel(
         rates=np.zeros((2, 2)), initial=[1, 0], signals=[0, 9], click_rates=[0, 1]

@@ -1,6 +1,6 @@
 """Watching a run for weight where the discretisation of a hidden process cannot be trusted."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,6 +18,7 @@ CUTOFF_WEIGHT = 1e-4  # moves ln Λ by about 1e-3
 _PEAK = 10  # how far above the tolerance an error may be for a moment
 _ERROR_CONSTANT = 1 / 60  # of the stencils: 1/90 for diffusion and 1/30 for drift
 _LARGEST_ERROR, _MEMORY = 0.25, 256  # nats that the grid may cost within about so many bins
+_WILDEST = 1e3  # relative error, beyond which a weight is only what a stencil left of zero
 _ROUGHEST = 1.0  # Σ|second differences| of a Gaussian whose deviation is 0.98 cells
 
 
@@ -66,27 +67,57 @@ def verdict(peaks: dict[Status, Array]) -> Array:
     return jnp.asarray(worst(*(flag(status, peak > 1) for status, peak in peaks.items())))
 
 
-def follow_error(
-    transport: AbstractTransport, grid: tuple[int, ...], shadow: Array, *stages: Any
-) -> tuple[Array, Array]:
-    """Carry the grid's own error through a bin, and measure what it does to the likelihood.
+class Shadow(NamedTuple):
+    """The grid's own error, carried along with the weights of its cells.
 
     A surprising record lifts the far tails of a density, which a grid resolves worst.
 
-    Args:
-        shadow: About the error of the weights so far.
-        stages: The weights before the measurement, after it, and after the motion.
+    Attributes:
+        errors: About the relative error of each weight.
+        peak: The largest error in the likelihood so far.
     """
-    transport, (before, measured, moved) = jax.lax.stop_gradient((transport, stages))
-    shadow = transport.cross(measured * (shadow / jnp.where(before > 0, before, 1)))
-    change = (moved - measured).reshape(*grid, -1)
+
+    errors: Array
+    peak: Array
+
+    @property
+    def status(self) -> Array:
+        return flag(Status.COARSE_GRID, self.peak > _LARGEST_ERROR)
+
+    def moved(
+        self, transport: AbstractTransport, grid: tuple[int, ...], *stages: Array
+    ) -> "Shadow":
+        """After a bin, given the weights after its measurement and then after its motion."""
+        transport, (before, after) = jax.lax.stop_gradient((transport, stages))
+        errors = transport.cross(self.errors * before) + _stencil_error(after - before, grid)
+        return self._judged(errors, after, after)
+
+    def across(
+        self, transport: AbstractTransport, grid: tuple[int, ...], steps: int, *stages: Array
+    ) -> "Shadow":
+        """After a bin of several `steps`, given the weights at its two edges."""
+        transport, (before, after) = jax.lax.stop_gradient((transport, stages))
+        both = jnp.concatenate([before, self.errors * before], 1)
+        both = jax.lax.fori_loop(0, steps, lambda _, x: transport.cross(x), both)
+        predicted, errors = jnp.split(both, 2, 1)
+        return self._judged(errors + _stencil_error(predicted - before, grid), predicted, after)
+
+    def _judged(self, errors: Array, carriers: Array, weights: Array) -> "Shadow":
+        """`errors` are those of the `carriers`, which a measurement has turned into `weights`."""
+        errors = jnp.where(carriers > 0, jnp.clip(errors / carriers, -_WILDEST, _WILDEST), 0)
+        total = weights.sum(0)
+        error = (errors * weights).sum(0) / jnp.where(total > 0, total, 1)
+        return Shadow(errors - (error / _MEMORY)[None], jnp.maximum(self.peak, jnp.abs(error)))
+
+
+def _stencil_error(change: Array, grid: tuple[int, ...]) -> Array:
+    """About the error in the `change` that the motion makes in the weights."""
+    on_grid, error = change.reshape(*grid, -1), jnp.zeros_like(change)
     for axis in range(len(grid)):
-        widths = [(2, 2) if a == axis else (0, 0) for a in range(change.ndim)]
-        fourth = jnp.diff(jnp.pad(jnp.diff(change, 2, axis), widths), 2, axis)
-        shadow += fourth.reshape(shadow.shape) * _ERROR_CONSTANT
-    total = moved.sum(0)
-    error = shadow.sum(0) / jnp.where(total > 0, total, 1)
-    return shadow - moved * (error / _MEMORY)[None], jnp.abs(error) / _LARGEST_ERROR
+        widths = [(2, 2) if a == axis else (0, 0) for a in range(on_grid.ndim)]
+        fourth = jnp.diff(jnp.pad(jnp.diff(on_grid, 2, axis), widths), 2, axis)
+        error += fourth.reshape(change.shape) * _ERROR_CONSTANT
+    return error
 
 
 def _roughness(masses: Array) -> Array:

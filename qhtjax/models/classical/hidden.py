@@ -12,14 +12,16 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.models.classical.guard import Guard, verdict
+from qhtjax.models.classical.guard import Guard, Shadow, verdict
 from qhtjax.models.classical.layers import absorb_by_class
+from qhtjax.models.classical.twin import Twin, with_derivative_of
 from qhtjax.models.interface import AbstractStepper, NoiseShape
 from qhtjax.models.linear_form import AbstractLinearForm, Space
 from qhtjax.solvers import holding, rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
 from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.classical.midpoint import Midpoint
+from qhtjax.solvers.classical.offset import Offset
 from qhtjax.solvers.holding import Hold
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.substeps import Substeps
@@ -35,7 +37,8 @@ class State(NamedTuple):
     hold: Hold | None
     peaks: dict[Status, Array]
     leaked: Array | None  # out of a hybrid's truncated oscillator
-    shadow: Array | None = None  # see `follow_error`
+    shadow: Shadow | None = None
+    twin: Twin | None = None
 
 
 class Memory(NamedTuple):
@@ -50,6 +53,7 @@ class AbstractHiddenStepper(AbstractStepper):
     Attributes:
         classes: Those of the masses, or `None` if none has to be held up.
         members: Those of `absorb_by_class`, if it takes the place of holding up; else `None`.
+        twinned: Whether derivatives need a `Twin`.
     """
 
     space: eqx.AbstractVar[Space]
@@ -57,6 +61,7 @@ class AbstractHiddenStepper(AbstractStepper):
     guard: eqx.AbstractVar[Guard]
     classes: eqx.AbstractVar[Classes | None]
     members: eqx.AbstractVar[Any]
+    twinned: eqx.AbstractVar[bool]
     block: eqx.AbstractVar[int]
     noise: eqx.AbstractVar[NoiseShape]
     most_counts: eqx.AbstractVar[int]
@@ -106,10 +111,15 @@ class AbstractHiddenStepper(AbstractStepper):
         zero, leaked = jnp.zeros(lanes, self.dtype), None
         if self.leaks is not None:
             leaked = zero if memory is None else memory.leaked.astype(self.dtype)
-        if (midpoint := self.midpoint) is None or self.members is not None:
-            return State(vector, None, None, hold, peaks, leaked)
-        ahead = midpoint.move(midpoint.transport.enter, vector)
-        return State(ahead, vector, zero, hold, peaks, leaked)
+        state = State(vector, None, None, hold, peaks, leaked)
+        if (midpoint := self.midpoint) is not None and self.members is None:
+            ahead = midpoint.move(midpoint.transport.enter, vector)
+            state = state._replace(vector=ahead, behind=vector, pending=zero)
+        if self.twinned:
+            state = state._replace(twin=Twin.of(state._replace(hold=None), zero))
+        if self.guard.grid is not None:
+            state = state._replace(shadow=Shadow(jnp.zeros_like(self.node_masses(vector)), zero))
+        return state
 
     def bring_into_range(self, vector: Rows) -> tuple[Rows, Any]:
         """`vector` with a weight near 1, and the log of the factor taken out."""
@@ -124,31 +134,76 @@ class AbstractHiddenStepper(AbstractStepper):
         moved = midpoint.move(midpoint.transport.leave, state.behind)
         return rows.select(state.pending > 0, moved, state.behind)
 
+    def shown(self, state: State) -> Rows:
+        """`at_edge`, for results."""
+        vector = self.at_edge(state)
+        if (twin := state.twin) is None:
+            return vector
+        return with_derivative_of(
+            rows.select(twin.trusted, self.at_edge(twin.state), vector), vector
+        )
+
     def suspend(self, state: State, edge: Array) -> Memory:
         vector = rows.stack(self.at_edge(state))
         leaked = jnp.zeros_like(vector[0]) if state.leaked is None else state.leaked
         return Memory(vector.T, holding.remember(state.hold, self.space.masses(vector)), leaked)
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
-        step, (vector, scale) = self.bin_map(shared), self.bring_into_range(state.vector)
-        hold = holding.note(state.hold, scale)
+        step = self.bin_map(shared)
+        after, log = self._advance(step, state, outcome)
+        masses = self.node_masses(after.vector)
+        after = after._replace(peaks=self.guard.measure(masses, after.vector, state.peaks))
+        if (twin := state.twin) is not None:
+            after = after._replace(twin=twin.after(*self._advance(step, twin.state, outcome), log))
+        if state.shadow is None or (inner := _midpoint_in(step)) is None:
+            return after, log
+        grid = self.space.cells
+        if after.behind is not None:
+            stages = self.node_masses(after.behind), masses
+            return after._replace(shadow=state.shadow.moved(inner.transport, grid, *stages)), log
+        stages = self.node_masses(state.vector), masses
+        shadow = state.shadow.across(inner.transport, grid, self.noise.substeps, *stages)
+        return after._replace(shadow=shadow), log
+
+    def _advance(self, step: AbstractBinMap, state: State, outcome: Outcome) -> tuple[State, Array]:
+        offset = step if isinstance(step, Offset) else None
+        if offset is not None:
+            step, outcome = offset.step, offset.centred(outcome)
+        vector, scale = self.bring_into_range(state.vector)
+        hold, behind = holding.note(state.hold, scale), state.behind
         if self.members is not None and hold is not None:
             vector, depths, log = absorb_by_class(step, self.members, vector, hold.depths, outcome)
             hold = hold._replace(depths=depths)
-        elif isinstance(step, Midpoint):
+        elif isinstance(step, Midpoint) and behind is not None:
             behind, log = step.measurement.absorb(vector, outcome)
             vector = step.move(step.transport.cross, behind)
-            state = state._replace(behind=behind)
         else:
             vector, log = step.absorb(vector, outcome)
-        peaks = self.guard.measure(self.node_masses(vector), vector, state.peaks)
-        return state._replace(vector=vector, hold=hold, peaks=peaks), log + scale
+        state = state._replace(vector=vector, behind=behind, hold=hold)
+        if offset is None:
+            return state, log + scale
+        factor, log = offset.restore(log + scale, outcome)
+        return _change(state, lambda x: rows.scale(x, factor)), log
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
-        step = self.bin_map(shared)
-        return (step.measurement if isinstance(step, Midpoint) else step).draw(state.vector, noise)
+        def at_middle(step: Any) -> Any:
+            if isinstance(step, Offset):
+                return dataclasses.replace(step, step=at_middle(step.step))
+            return step.measurement if isinstance(step, Midpoint) else step
+
+        return at_middle(self.bin_map(shared)).draw(state.vector, noise)
 
     def settle(self, state: State) -> tuple[State, Array]:
+        if state.hold is not None:
+            state = _change(state, holding.saturating)
+        state, log = self._settle(state)
+        if (twin := state.twin) is None:
+            return state, log
+        settled = self._settle(_change(twin.state, holding.saturating))
+        twin, log = twin.after(*settled, log).review(log)
+        return state._replace(twin=twin), log
+
+    def _settle(self, state: State) -> tuple[State, Array]:
         forbidden = self.space.trace(state.vector) == 0
         state, log = self._normalise(state)
         state = state._replace(hold=holding.note(state.hold, log))
@@ -180,18 +235,28 @@ class AbstractHiddenStepper(AbstractStepper):
         return _change(state, lift)._replace(hold=hold), shift
 
     def expose(self, state: State, edge: Array) -> Any:
-        return self.space.expose(rows.stack(self.at_edge(state)))
+        return self.space.expose(rows.stack(self.shown(state)))
 
     def review(self, state: State, drawn: bool) -> Array:
-        return worst(verdict(state.peaks), holding.hold_status(state.hold))
+        status = worst(verdict(state.peaks), holding.hold_status(state.hold))
+        if drawn or state.shadow is None:  # a record of its own does not surprise a model
+            return status
+        return worst(status, state.shadow.status)
 
     def linear_form(self) -> "HiddenForm":
         return HiddenForm(self, self.space)
 
 
 def _change(state: State, function: Callable[[Rows], Rows]) -> State:
-    parts = {name: getattr(state, name) for name in ("vector", "behind", "shadow")}
+    parts = {name: getattr(state, name) for name in ("vector", "behind")}
     return state._replace(**{name: function(x) for name, x in parts.items() if x is not None})
+
+
+def _midpoint_in(step: AbstractBinMap) -> Midpoint | None:
+    """The plain step inside a map, if it has one."""
+    step = step.step if isinstance(step, Offset) else step
+    step = step.at(0) if isinstance(step, Substeps) else step
+    return step if isinstance(step, Midpoint) else None
 
 
 class HiddenForm(AbstractLinearForm):
@@ -200,7 +265,7 @@ class HiddenForm(AbstractLinearForm):
 
     def step(self, shared: Any, vectors: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         def linear(step: Any) -> Any:
-            if isinstance(step, Substeps):
+            if isinstance(step, Substeps | Offset):
                 return dataclasses.replace(step, step=linear(step.step))
             return dataclasses.replace(step, clips=False) if isinstance(step, Midpoint) else step
 
@@ -226,6 +291,6 @@ class Readout(eqx.Module):
     elementwise: ClassVar[bool] = True  # on unrolled states
 
     def __call__(self, stepper: AbstractHiddenStepper, state: State, edge: Array) -> Array:
-        vector = stepper.at_edge(state)
+        vector = stepper.shown(state)
         real = rows.stack(self.real(vector)).T
         return real if self.imaginary is None else jax.lax.complex(real, self.imaginary(vector).T)

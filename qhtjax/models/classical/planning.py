@@ -24,6 +24,7 @@ from qhtjax.solvers.classical.counted import Counted
 from qhtjax.solvers.classical.emission import Emission
 from qhtjax.solvers.classical.midpoint import Midpoint, strengths
 from qhtjax.solvers.classical.mixing import specialised
+from qhtjax.solvers.classical.offset import Offset, common_offsets
 from qhtjax.solvers.classical.paths import Frame, sum_paths
 from qhtjax.solvers.classical.transport import AbstractMotion, Jumps
 from qhtjax.solvers.classical.zakai import StockStep
@@ -53,6 +54,7 @@ class Survey(eqx.Module):
         clicks: The largest mean count.
         swing: About the most nats by which one bin changes the odds of two nodes.
         lengths: Of the axes of a lattice of paths.
+        offsets: See `common_offsets`.
     """
 
     motion: moving.Survey
@@ -60,6 +62,7 @@ class Survey(eqx.Module):
     swing: Array
     norm: Array
     lengths: Array
+    offsets: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -101,9 +104,12 @@ def plan(
     status = worst(status, flag(Status.TOO_COARSE, _too_coarse(route, survey, tolerance)))
 
     emission = dataclasses.replace(process.emission, max_counts=max_counts)
+    offsets = _offsets(process, route, survey)
     with now(not traced):
-        maps = run(_build, process.motion, emission, dt, route, steps)
-    if isinstance(maps, Midpoint) and not traced:
+        maps = run(_build, process.motion, emission, offsets, dt, route, steps)
+    if offsets is not None:
+        maps = Offset(maps, offsets)
+    elif isinstance(maps, Midpoint) and not traced:
         maps = specialised(maps)
     classes = None if draws or process.on_grid else find_classes(process.links)
     members = class_members(classes, process.nodes, dt.dtype)
@@ -121,7 +127,7 @@ def plan(
         ),
         classes=classes,
         members=members,
-        shadowed=process.on_grid and isinstance(maps, Midpoint) and not draws,
+        twinned=classes is not None and process.may_open,
         status=status,
         block=LONGEST_BLOCK if classes is None else block,
         noise=NoiseShape(currents, 1 + counters, route.substeps),
@@ -138,6 +144,7 @@ def _survey(process: Process, dt: Array, bins: Array, steps: int) -> Survey:
         swing=(spread**2).sum() / 2 + 8 * clicks,
         norm=motion.norm * dt,
         lengths=Frame.of(emission).lengths(emission),
+        offsets=common_offsets(emission),
     )
 
 
@@ -207,10 +214,20 @@ def _too_coarse(route: Route, survey: Survey, tolerance: float) -> Any:
     return survey.motion.worst > tolerance * route.substeps**2
 
 
+def _offsets(process: Process, route: Route, survey: Survey) -> Any:
+    """Those of an `Offset`, or `None` if there is known to be no need for one."""
+    if process.initial.dtype != np.float32 or route.kind == "stock" or not survey.offsets.size:
+        return None
+    return None if is_concrete(survey.offsets) and not survey.offsets.any() else survey.offsets
+
+
 def _build(
-    motion: AbstractMotion, emission: Emission, dt: Array, route: Route, steps: int
+    motion: AbstractMotion, emission: Emission, offsets: Any, dt: Array, route: Route, steps: int
 ) -> AbstractBinMap:
-    motion, emission = motion.per_step(dt / route.substeps), emission.per_step(dt / route.substeps)
+    emission = emission.per_step(dt)
+    if offsets is not None:
+        emission = dataclasses.replace(emission, signals=emission.signals - offsets[None])
+    motion, emission = motion.per_step(dt / route.substeps), emission.per_step(1 / route.substeps)
     if route.kind == "stock":
         return StockStep(motion, emission, route.solver)
     if route.kind == "counted":

@@ -10,7 +10,7 @@ from qhtjax.solvers.classical.emission import Emission
 from qhtjax.solvers.classical.fokker_planck import FokkerPlanck
 from qhtjax.solvers.classical.transport import AbstractMotion, Jumps
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module
+from qhtjax.tracing import array_module, is_concrete
 
 
 class Process(eqx.Module):
@@ -42,6 +42,11 @@ class Process(eqx.Module):
     def links(self) -> Any:
         """`[to, from]` for a chain: whether it jumps that way. On a grid, `None`."""
         return self.motion.rates.T > 0 if isinstance(self.motion, Jumps) else None
+
+    @property
+    def may_open(self) -> bool:
+        """Whether a derivative may give weight to a state of a chain that has none to get."""
+        return not self.on_grid and not is_concrete(self.motion, self.initial)
 
     def astype(self, dtype: Any) -> "Process":
         return jax.tree.map(lambda x: x.astype(dtype) if eqx.is_inexact_array(x) else x, self)

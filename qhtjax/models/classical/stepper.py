@@ -4,21 +4,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import equinox as eqx
-import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
 from qhtjax.models.classical.functions import as_observables
-from qhtjax.models.classical.guard import Guard, follow_error
+from qhtjax.models.classical.guard import Guard
 from qhtjax.models.classical.hidden import AbstractHiddenStepper, Readout, State
 from qhtjax.models.interface import NoiseShape
 from qhtjax.models.linear_form import Space
 from qhtjax.solvers import rows
-from qhtjax.solvers.bin_map import AbstractBinMap, Outcome
+from qhtjax.solvers.bin_map import AbstractBinMap
 from qhtjax.solvers.classical.midpoint import Midpoint
 from qhtjax.solvers.classical.mixing import MixedEmission
+from qhtjax.solvers.classical.offset import Offset
 from qhtjax.solvers.rows import Matrix, Rows
-from qhtjax.status import Status
 
 
 class ClassicalStepper(AbstractHiddenStepper):
@@ -33,7 +32,7 @@ class ClassicalStepper(AbstractHiddenStepper):
     classes: Any
     members: Any
     status: Any
-    shadowed: bool = eqx.field(static=True)
+    twinned: bool = eqx.field(static=True)
     block: int = eqx.field(static=True)
     noise: NoiseShape = eqx.field(static=True)
     most_counts: int = eqx.field(static=True)
@@ -43,20 +42,8 @@ class ClassicalStepper(AbstractHiddenStepper):
 
     @property
     def midpoint(self) -> Midpoint | None:
-        return self.maps if isinstance(self.maps, Midpoint) else None
-
-    def start(self, lanes: int, memory: Any = None) -> State:
-        state = super().start(lanes, memory)
-        return state._replace(shadow=jnp.zeros_like(state.vector)) if self.shadowed else state
-
-    def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
-        after, log = super().absorb(shared, state, outcome)
-        if state.shadow is None or (midpoint := self.midpoint) is None:
-            return after, log
-        steps = state.shadow, state.vector, after.behind, after.vector
-        shadow, error = follow_error(midpoint.transport, self.space.cells, *steps)
-        peak = {Status.COARSE_GRID: jnp.maximum(after.peaks[Status.COARSE_GRID], error)}
-        return after._replace(shadow=shadow, peaks=after.peaks | peak), log
+        step = self.maps.step if isinstance(self.maps, Offset) else self.maps
+        return step if isinstance(step, Midpoint) else None
 
     def bring_into_range(self, vector: Rows) -> tuple[Rows, Any]:
         mixed = isinstance(self.maps, Midpoint) and isinstance(self.maps.measurement, MixedEmission)
@@ -81,7 +68,7 @@ class ClassicalStepper(AbstractHiddenStepper):
         return None
 
     def signals(self, state: State, edge: Array) -> Array:
-        return (self.rates @ rows.stack(self.at_edge(state))).T
+        return (self.rates @ rows.stack(self.shown(state))).T
 
     def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
         values = as_observables(observables, np.asarray(self.points), self.space.cells)

@@ -161,6 +161,7 @@ class DiscreteStepper(AbstractStepper):
             vector = support.embed(vector)
             vector = coordinates.repair(vector) if support.coherent else vector
             if hold is not None:
+                vector = holding.saturating(vector)
                 masses = coordinates.populations(vector)
                 lifts, hold, shift = holding.lift_masses(self.classes, masses, hold)
                 vector, log = coordinates.lift(vector, lifts), log + shift

@@ -163,8 +163,8 @@ class Coast(AbstractBinMap):
 def _classical(model: AbstractClassicalModel, clock: Clock, **options: Any) -> Planned:
     stepper: Any = model.plan(clock, **options)
     maps: AbstractBinMap
-    if isinstance(stepper.maps, Midpoint):
-        maps = dataclasses.replace(stepper.maps, measurement=Coast())
+    if stepper.midpoint is not None:
+        maps = dataclasses.replace(stepper.midpoint, measurement=Coast())
     else:
         process, times = model.process().astype(stepper.dtype), stepper.noise.substeps
         dt = np.asarray(clock.dt / times, stepper.dtype)

@@ -85,6 +85,7 @@ def plan(
         guard=Guard.of(process, outer.errors / tolerance / substeps**2 if steps else None),
         classes=classes,
         members=members,
+        twinned=classes is not None and process.may_open,
         status=status,
         clips=process.on_grid,
         block=quantum.held_block(

@@ -86,6 +86,7 @@ class HybridStepper(AbstractHiddenStepper):
     classes: Any
     members: Any
     status: Any
+    twinned: bool = eqx.field(static=True)
     clips: bool = eqx.field(static=True)
     block: int = eqx.field(static=True)
     noise: NoiseShape = eqx.field(static=True)
@@ -150,7 +151,7 @@ class HybridStepper(AbstractHiddenStepper):
         return 2 * self.space.size
 
     def _by_node(self, state: State) -> Array:
-        return self.at_edge(state).reshape(self.systems.count, self.space.levels**2, -1)
+        return self.shown(state).reshape(self.systems.count, self.space.levels**2, -1)
 
     def signals(self, state: State, edge: Array) -> Array:
         def one(system: quantum.QuantumStepper, vector: Array) -> Array:

@@ -18,7 +18,7 @@ from qhtjax.models.detectors import (
 )
 from qhtjax.models.modulated import OperatorSum, Term, evaluate, map_matrices, sample, terms
 from qhtjax.solvers.coordinates import dagger
-from qhtjax.solvers.generator import Generator
+from qhtjax.solvers.generator import Generator, above_zero
 from qhtjax.solvers.sparse import AbstractOperator, Banded, probes
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, complex_dtype
@@ -127,7 +127,7 @@ class MasterEquation(eqx.Module):
             jnp.zeros(shape, wide) if self.hamiltonian is None else matrix(self.hamiltonian),
             matrices([matrix(operator) for operator in self.dissipators]),
             matrices([operator for operator, _ in currents]),
-            settings([efficiency for _, efficiency in currents]),
+            jnp.asarray([above_zero(sample(x, time, bin, dtype)) for _, x in currents], dtype),
             counters,
             settings([counter.efficiency for counter in self.counters]),
             settings([counter.dark_rate for counter in self.counters]),

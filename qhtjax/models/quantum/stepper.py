@@ -242,6 +242,7 @@ class QuantumStepper(AbstractStepper):
             vector, more = coordinates.rescale(coordinates.repair(vector, pure))
             log += more
         if hold is not None:
+            vector = holding.saturating(vector)
             masses = coordinates.populations(vector)
             lifts, hold, shift = holding.lift_masses(self.unfed, masses, hold)
             vector, more = coordinates.rescale(coordinates.lift(vector, lifts))

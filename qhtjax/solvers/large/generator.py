@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qhtjax.solvers.generator import amplitude_of
 from qhtjax.solvers.large.forms import are_kets
 from qhtjax.solvers.sparse import AbstractOperator, Banded, total
 from qhtjax.tracing import array_module
@@ -70,7 +71,7 @@ class Currents(eqx.Module):
 
     @property
     def measured(self) -> AbstractOperator:
-        return times(self.operator, array_module(self).sqrt(self.efficiency))
+        return times(self.operator, amplitude_of(self.efficiency))
 
 
 class Clicks(eqx.Module):

@@ -167,6 +167,7 @@ class LargeStepper(AbstractStepper):
             settled = with_tangent(_repaired, lambda tangent: tangent, settled)
         settled = forms.normalise(settled)[0]
         if hold is not None:
+            settled = holding.saturating(settled)
             lifts, hold, log = holding.lift_masses(self.classes, forms.masses(settled), hold)
             settled, more = forms.normalise(
                 forms.conjugate_by_diagonal(jnp.exp(lifts / 2), settled)

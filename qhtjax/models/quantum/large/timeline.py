@@ -13,6 +13,7 @@ from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import sample, terms
 from qhtjax.models.quantum.equation import MasterEquation, finite_status, is_hermitian
 from qhtjax.models.quantum.timeline import NEGLIGIBLE, POINTS, WEIGHTS, hardest
+from qhtjax.solvers.generator import above_zero
 from qhtjax.solvers.large.flows import Links
 from qhtjax.solvers.large.generator import (
     Clicks,
@@ -78,9 +79,8 @@ class SparseTimeline(eqx.Module):
         def currents(detector: Any, lossy: bool) -> Currents:
             amplitudes = detector.amplitudes(*(value(x, wide) for x in detector.settings[1:]))
             operator = times(matrix(detector.operator), root)
-            return Currents(
-                operator, value(detector.efficiency), jnp.asarray(amplitudes, wide), lossy
-            )
+            efficiency = above_zero(value(detector.efficiency))
+            return Currents(operator, efficiency, jnp.asarray(amplitudes, wide), lossy)
 
         def clicks(counter: Any, lossy: bool, displaced: bool) -> Clicks:
             operator, amplitude = matrix(counter.operator), value(counter.local_oscillator, wide)
