@@ -108,7 +108,7 @@ def diffusion(pull, noise, gain, bright):
         observation=lambda x: gain * x,
         click_rates=lambda x: bright * x**2 + jnp.maximum(x, 0),
         initial=lambda x: jnp.exp(-(x**2)),
-        grid=qht.Axis(-4, 4, 32),
+        grid=qht.Axis(-4, 4, 32, edges="reflecting"),
     )
 
 
@@ -171,7 +171,7 @@ def test_both_modes_match_finite_differences_at_the_edges(build):
     for point in np.array(points, float):
         slopes, expected = [], []
         for direction in np.eye(len(point)):
-            step = -1e-5 if point @ direction > 0 else 1e-5
+            step = -1e-6 if point @ direction > 0 else 1e-6
             values = [forward(point + k * step * direction, direction) for k in range(3)]
             expected.append(np.array(values)[:, 0] @ [-1.5, 2, -0.5] / step)
             slopes.append(values[0][1])
