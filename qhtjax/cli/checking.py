@@ -44,6 +44,8 @@ class Fit(NamedTuple):
         if failures:
             lines.append("A ratio between wrong models can be huge. It ranks them, but it does not")
             lines.append("say how sure to be. Check the model and the calibration.")
+        if any(x.name == "whiteness" and x.channel.startswith("current") for x in failures):
+            lines.append("For a slow detector or coloured noise, see `qht.DetectedModel`.")
         return lines
 
 

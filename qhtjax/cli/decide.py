@@ -40,13 +40,15 @@ class _Streamed:
     """The pieces of a large file. It keeps the first, and counts the bins as they pass."""
 
     def __init__(self, pieces: Any) -> None:
-        self.pieces, self.first, self.bins = pieces, next(iter(pieces)), 0
+        self.pieces, self.first = pieces, next(iter(pieces))
+        self.bins = pieces.bins  # which a text file does not tell in advance
 
     def __iter__(self) -> Iterator[Record]:
-        self.bins = 0
+        passed = 0
         for piece in self.pieces:
-            self.bins += piece.bins
+            passed += piece.bins
             yield piece
+        self.bins = passed
 
 
 def run(scenario: Scenario, options: argparse.Namespace) -> str:
@@ -62,7 +64,7 @@ def run(scenario: Scenario, options: argparse.Namespace) -> str:
         found = jax.device_get(_choose(models, record, options))
         parts = {x: _parts(y, record) for x, y in named.items() if isinstance(y, MixtureModel)}
         winner, sizes = int(found["hypothesis"]), _sizes(record, first)
-        whole = isinstance(record, TimeTags) or first.bins == record.bins
+        whole = not isinstance(record, _Streamed) or record.first.bins == record.bins
         fit = check_fit(models[winner], first, whole, options.fit_level)
         if options.plot:
             shared.save_plot(_picture(named, first, whole, found, fit), options.plot)

@@ -36,14 +36,14 @@ def curve(axes: Axes, times: Any, values: Any, **style: Any) -> Any:
     if len(values) <= 2 * COLUMNS:
         return axes.plot(times, values, **style)[0]
     firsts = starts(len(values))
-    (line,) = axes.plot(means(times, firsts), means(values, firsts), **{"linewidth": 0.8} | style)
+    (line,) = axes.plot(means(times, firsts), means(values, firsts), linewidth=0.8, **style)
     band(
         axes, np.append(times[firsts], times[-1]), values, firsts, color=line.get_color(), alpha=0.2
     )
     return line
 
 
-def time_axis(axes: Axes, first: float, last: float, ylabel: str) -> None:
+def time_axis(axes: Axes, first: Any, last: Any, ylabel: str) -> None:
     axes.set(xlabel="time", ylabel=ylabel, xlim=(first, last) if last > first else None)
     axes.ticklabel_format(axis="x", scilimits=(-2, 4))
     axes.grid(alpha=0.3)

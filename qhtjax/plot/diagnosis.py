@@ -1,6 +1,7 @@
 """What a `Diagnosis` has seen."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -13,7 +14,7 @@ from qhtjax.plot.columns import band, means, starts, time_axis
 from qhtjax.plot.records import legend_above
 
 _AVERAGES, _BANDS, _QUANTILES = 200, 250, 400
-_ALLOWED = {"color": "C2", "alpha": 0.25, "linewidth": 0}
+_ALLOWED: dict[str, Any] = {"color": "C2", "alpha": 0.25, "linewidth": 0}
 _TAIL = 0.005  # of each side of the pointwise bands
 
 
@@ -63,7 +64,7 @@ def _in_time(diagnosis: Diagnosis, channel: str, axes: Axes) -> None:
         single = diagnosis.innovations[channel].reshape(-1, len(times))
         extremes = np.stack([np.fmin.reduce(single), np.fmax.reduce(single)], 1).ravel()
         edges = np.append(times[firsts], times[-1])
-        band(axes, edges, extremes, 2 * firsts, color="0.88", zorder=0, label="single bins")
+        band(axes, edges, extremes, 2 * firsts, color="0.8", zorder=0, label="single bins")
     pooled = sums / np.sqrt(np.where(counts, counts, np.nan))
     axes.plot(means(times, firsts), pooled, ".", markersize=3, color="black")
     time_axis(axes, times[0], times[-1], f"{channel}: residual / σ")

@@ -68,8 +68,8 @@ def record(record: Record | TimeTags, axes: Axes, channel: int = 0, columns: int
         clicks = record.times[record.channels == channel]
         columns = min(columns, max(len(clicks) // 10, 1))
         if len(clicks) <= _MOST_TICKS:
-            place = {"transform": axes.get_xaxis_transform(), "color": "black", "linewidth": 0.7}
-            axes.vlines(clicks, 0, 0.08, label="clicks", **place)
+            place: Any = {"transform": axes.get_xaxis_transform(), "linewidth": 0.7}
+            axes.vlines(clicks, 0, 0.08, color="black", label="clicks", **place)
     values, edges = averaged(record, channel, columns)
     if isinstance(record, TimeTags) or record.bins > columns:
         label = f"mean over {edges[1] - edges[0]:.3g}"
@@ -77,7 +77,7 @@ def record(record: Record | TimeTags, axes: Axes, channel: int = 0, columns: int
         single = by_bin(record, channel)
         if kind != "counts" or np.count_nonzero(single > 0) > record.bins / 20:
             firsts = starts(record.bins, columns)
-            band(axes, edges, single, firsts, color="0.85", label="range of single bins")
+            band(axes, edges, single, firsts, color="0.75", label="range of single bins")
     axes.stairs(values, edges, baseline=None, linewidth=0.9, label=label)
     number = f" {kinds[:channel].count(kind)}" if kinds.count(kind) > 1 else ""
     time_axis(axes, edges[0], edges[-1], QUANTITIES[kind] + number)

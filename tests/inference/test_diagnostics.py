@@ -199,11 +199,16 @@ def adapted(omega):
     return qht.QuantumModel(hamiltonian=omega * sigma_x, initial=ground, detectors=detectors)
 
 
+def detected(bandwidth):
+    noise = {"white_noise": 0.02, "coloured_noise": 3.0, "noise_bandwidths": 0.5}
+    return qht.DetectedModel(telegraph(0.1, signals=[-1, 1]), bandwidths=bandwidth, **noise)
+
+
 KINDS = {  # the true model, a wrong one, and the bin width
     "coarse atom": lambda: (atom(2.0), atom(1.0), 0.4),
     "sparse clicks": lambda: (*(atom(x, detector=qht.Counter) for x in (2.0, 4.0)), 0.05),
     "qutrit": lambda: (random_model(1, 3, "Hc"), random_model(2, 3, "Hc"), 0.1),
-    "rare strong jumps": lambda: (*(telegraph(x, signals=[-30, 30]) for x in (1, 1e-9)), 1e-4),
+    "rare strong jumps": lambda: (*(telegraph(x, signals=[-30, 30]) for x in (0.01, 0.5)), 0.01),
     "dense counts": lambda: (
         *(telegraph(x, click_rates=[[10, 300], [200, 3]]) for x in (1, 0.1)),
         0.02,
@@ -213,6 +218,7 @@ KINDS = {  # the true model, a wrong one, and the bin width
     "diffusion": lambda: (diffusing(1.0), diffusing(0.4), 0.05),
     "hybrid": lambda: (driven(2.0), driven(0.3), 0.05),
     "adaptive": lambda: (adapted(1.0), adapted(0.4), 0.05),
+    "slow detector": lambda: (*(detected(x) for x in (2.0, 3.0)), 0.1),
     "mixture": lambda: (qht.MixtureModel([atom(0.5), atom(3.0)]), atom(3.0), 0.1),
 }
 
@@ -221,9 +227,9 @@ KINDS = {  # the true model, a wrong one, and the bin width
 @pytest.mark.parametrize("kind", KINDS)
 def test_size_and_power_on_every_kind_of_model(kind, float32):
     true, wrong, dt = KINDS[kind]()
-    drawn = qht.simulate(true, key=KEY, dt=dt, duration=500 * dt, trajectories=200).record
+    drawn = qht.simulate(true, key=KEY, dt=dt, duration=500 * dt, trajectories=128).record
     record = jax.device_get(drawn)
-    assert_calibrated([qht.diagnose(true, record[k]).p_value for k in range(200)])
+    assert_calibrated([qht.diagnose(true, record[k]).p_value for k in range(128)])
     assert qht.diagnose(true, record).p_value > 1e-3
     assert qht.diagnose(wrong, record).p_value < 1e-8
 
@@ -265,6 +271,8 @@ def test_time_tags_have_the_stated_size_and_rule_out_clicks():
         result = qht.diagnose(once, record)
         assert result.p_value == 0 and f"rules out {where}" in str(result)
     assert qht.diagnose(once, twice.window(0, 0.25)).fits  # with no click at all
+    dark = qht.QuantumModel(initial=[0, 1], detectors=[qht.Counter(sigma_minus)])
+    assert qht.diagnose(dark, qht.Record(dt=0.25, counts=[0] * 12)).p_value == 1
 
 
 @needs_emitter

@@ -96,7 +96,7 @@ def _start(moments: _Moments, channels: int, edges: np.ndarray) -> Fit:
 def _iterate(
     fit: Fit, blocks: Blocks, moments: _Moments, order: int, rounds: int, bar: tqdm.tqdm
 ) -> Fit:
-    tallies, orders = math.inf, orders_up_to(order)
+    tallies, orders = np.array(math.inf), orders_up_to(order)
     for done in range(rounds):
         found = _assign(fit, blocks)
         paths = fit.paths.refitted(found.counts, found.sums, fit.noise)

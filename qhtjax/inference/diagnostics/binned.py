@@ -94,6 +94,8 @@ def _checks(
     dt: float,
     random: np.random.Generator,
 ) -> Iterator[Check]:
+    if not ranks.variance.any() and (ranks.value == ranks.mean).all():
+        return  # all is as surely predicted, and only the breaking of ties would be tested
     kind = series.kind
     if kind == "pair":
         yield checks.correlation(name, ranks, uniforms)

@@ -21,7 +21,7 @@ from qhtjax.engine.tuning import call
 from qhtjax.inference.replay import Run
 from qhtjax.models.interface import AbstractModel, AbstractStepper
 from qhtjax.solvers import rows
-from qhtjax.solvers.bin_map import Outcome
+from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.status import enforce, worst
 from qhtjax.tracing import run_once
 
@@ -120,6 +120,7 @@ def _rank(
     steppers, length = (stepper,), schedule.block
     proposal, numbers = piece.proposal(jnp.arange(len(members))), Count.of(0).plus(members)
     keys = jax.vmap(lambda draw: trajectory_keys(key, draw, numbers))(jnp.arange(DRAWS))
+    keys = keys[0].ravel(), keys[1].ravel()
 
     def run_bin(before: Track, inputs: Any) -> tuple[Track, Any]:
         shared, given, valid = inputs
@@ -133,12 +134,9 @@ def _rank(
         bins = first + jnp.arange(length, dtype=jnp.int32)
         shared = stepper.prepare(jnp.minimum(bins, stop - 1))
         track, (states, outcomes, logs) = jax.lax.scan(run_bin, track, (shared, given, bins < stop))
-
-        def draw(words: Any) -> Outcome:
-            noise = block_noise(words, first, length, True, stepper.noise_shape, stepper.dtype)
-            return jax.vmap(stepper.draw)(shared, states, noise)
-
-        return track, (_compare(outcomes, jax.vmap(draw)(keys), series, stepper.dtype), logs)
+        noise = block_noise(keys, first, length, True, stepper.noise_shape, stepper.dtype)
+        rivals = _draw(stepper, shared, states, noise)
+        return track, (_compare(outcomes, rivals, series, stepper.dtype), logs)
 
     firsts = start + jnp.arange(schedule.segments, dtype=jnp.int32) * length
     supplied = jax.tree.map(lambda leaf: leaf[:, 0], proposal.supplies(schedule))
@@ -147,10 +145,28 @@ def _rank(
     return track, ranks, logs, review(steppers, (track,), drawn=False)
 
 
+def _draw(stepper: AbstractStepper, shared: Any, states: Any, noise: Noise) -> Outcome:
+    """Steppers are fast along their lanes, so the rivals, and if possible the bins, lie there."""
+    states, bins = (
+        jax.tree.map(lambda x: jnp.tile(x, DRAWS), states),
+        len(jax.tree.leaves(noise)[0]),
+    )
+
+    def fold(leaf: Array) -> Array:
+        return jnp.moveaxis(leaf, 0, -2).reshape(*leaf.shape[1:-1], -1)
+
+    if jax.tree.leaves(shared):
+        drawn = jax.vmap(stepper.draw, out_axes=-2)(shared, states, noise)
+    else:
+        drawn = stepper.draw(shared, *jax.tree.map(fold, (states, noise)))
+    return Outcome(
+        *(tuple(x.reshape(bins, DRAWS, -1).swapaxes(0, 1) for x in part) for part in drawn)
+    )
+
+
 def _compare(real: Outcome, rivals: Outcome, series: tuple[Series, ...], dtype: Any) -> Ranks:
     def together(own: rows.Rows, others: rows.Rows) -> list[Array]:
         """For each channel, `(1 + DRAWS, bins, lanes)` values."""
-        others = others if isinstance(others, tuple) else tuple(jnp.moveaxis(others, 2, 0))
         return [
             jnp.concatenate([x[None].astype(dtype), y.astype(dtype)])
             for x, y in zip(own, others, strict=False)  # a last count may mark gaps

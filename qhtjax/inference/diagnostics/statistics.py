@@ -21,7 +21,7 @@ class Band(NamedTuple):
 
 def least_of(p_values: Sequence[float]) -> float:
     """One p-value for the least of several (Šidák): exact if they are independent."""
-    return _any_of(min(p_values), len(p_values))
+    return _any_of(min(p_values, default=1), len(p_values))
 
 
 def _any_of(chance: float, tries: int) -> float:
@@ -91,6 +91,8 @@ def whiteness_test(scores: np.ndarray) -> Band:
 
 def total_test(clicks: int, expected: float, random: np.random.Generator) -> float:
     """Of a Poisson count, whose own probability is split at random between the two tails."""
+    if not expected:
+        return float(not clicks)
     own = math.exp(special.xlogy(clicks, expected) - expected - math.lgamma(clicks + 1))
     fewer = special.pdtr(clicks - 1, expected) if clicks else 0.0
     split = random.random()
