@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 from qhtjax.cli import checking, main, reading
-from qhtjax.records import files
 
 SOURCES = """
 import qhtjax as qht
@@ -54,7 +53,7 @@ def test_large_records_say_which_part_was_checked(decide, monkeypatch, tmp_path)
     unknown = "--json", "--unknown", "rate", "1.9", "2.1"
     whole = json.loads(decide(counts(2, 3000), *unknown))
     monkeypatch.setattr(reading, "STREAMED_FROM", 1000)
-    monkeypatch.setattr(files, "_PIECE", 1000)
+    monkeypatch.setattr("qhtjax.records.files.reading._PIECE", 1000)
     pieces = json.loads(decide(counts(2, 3000), *unknown, "--plot=start.png"))
     assert (pieces["bins"], pieces["fit"]["part"]) == (3000, "the first 1,000 bins")
     assert pieces["log_likelihood_ratio"] == pytest.approx(whole["log_likelihood_ratio"])

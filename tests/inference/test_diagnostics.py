@@ -178,7 +178,7 @@ def diffusing(gain):
         drift=lambda x: -x,
         diffusion=2.0,
         initial=lambda x: jax.numpy.exp(-(x**2) / 2),
-        signals=lambda x: gain * x,
+        observation=lambda x: gain * x,
         grid=qht.Axis(-8, 8, 80),
     )
 
@@ -194,7 +194,7 @@ def driven(omega):
 
 
 def adapted(omega):
-    switch = qht.FiniteStateController(settings=[[0.5], [-0.5]], transitions=[[1], [0]])
+    switch = qht.FiniteStateController(settings=[[0.1], [-0.2]], transitions=[[1], [0]])
     detectors = [qht.Adaptive(qht.Counter(sigma_minus), switch)]
     return qht.QuantumModel(hamiltonian=omega * sigma_x, initial=ground, detectors=detectors)
 
@@ -208,7 +208,7 @@ KINDS = {  # the true model, a wrong one, and the bin width
     "coarse atom": lambda: (atom(2.0), atom(1.0), 0.4),
     "sparse clicks": lambda: (*(atom(x, detector=qht.Counter) for x in (2.0, 4.0)), 0.05),
     "qutrit": lambda: (random_model(1, 3, "Hc"), random_model(2, 3, "Hc"), 0.1),
-    "rare strong jumps": lambda: (*(telegraph(x, signals=[-30, 30]) for x in (0.01, 0.5)), 0.01),
+    "rare strong jumps": lambda: (*(telegraph(x, signals=[-30, 30]) for x in (0.01, 1.0)), 0.01),
     "dense counts": lambda: (
         *(telegraph(x, click_rates=[[10, 300], [200, 3]]) for x in (1, 0.1)),
         0.02,
@@ -219,7 +219,7 @@ KINDS = {  # the true model, a wrong one, and the bin width
     "hybrid": lambda: (driven(2.0), driven(0.3), 0.05),
     "adaptive": lambda: (adapted(1.0), adapted(0.4), 0.05),
     "slow detector": lambda: (*(detected(x) for x in (2.0, 3.0)), 0.1),
-    "mixture": lambda: (qht.MixtureModel([atom(0.5), atom(3.0)]), atom(3.0), 0.1),
+    "mixture": lambda: (qht.MixtureModel([atom(0.5), atom(3.0)]), atom(0.1), 0.1),
 }
 
 
