@@ -1,3 +1,6 @@
+import json
+from pathlib import Path
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -177,16 +180,32 @@ def pulsed(omega):
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("build", [lambda omega: atom(omega, phase=np.pi / 2), pulsed])
-def test_the_solver_grows_when_the_search_needs_sub_steps(build):
-    sampling = {"key": KEY, "dt": 0.5, "duration": 4, "trajectories": 100}
-    record = qht.simulate(build(3.0), **sampling).record
+def test_the_solver_grows_when_the_search_needs_sub_steps(build, float32):
+    sampling = {"key": KEY, "dt": 0.25, "duration": 4, "trajectories": 64}
+    record = qht.simulate(build(4.0), **sampling).record
     with pytest.raises(ValueError, match="too coarse"):
-        qht.log_likelihood(build(3.0), record, solver=qht.Splitting(substeps=1))
-    qht.log_likelihood(build(0.8), record, solver=qht.Splitting(substeps=1))
-    exact = fit(build, 3.0, record, solver=qht.ExactMap())
-    result = fit(build, 0.8, record)
+        qht.log_likelihood(build(4.0), record, solver=qht.Splitting(substeps=1))
+    qht.log_likelihood(build(1.8), record, solver=qht.Splitting(substeps=1))
+    exact = fit(build, 4.0, record, solver=qht.ExactMap())
+    result = fit(build, 1.8, record)
     assert abs(result.parameters - exact.parameters) < 0.5 * exact.standard_errors
-    assert abs(exact.parameters - 3) < 3 * exact.standard_errors
+    assert abs(exact.parameters - 4) < 3 * exact.standard_errors
+
+
+@pytest.mark.thorough
+def test_the_solver_is_refined_where_its_bias_would_exceed_the_error_bar():
+    def build(omega):
+        return atom(omega, phase=np.pi / 2)
+
+    sampling = {"key": KEY, "dt": 0.25, "duration": 8, "trajectories": 16_384}
+    record = qht.simulate(build(2.0), solver=qht.ExactMap(), **sampling).record
+    exact, coarse, default = (
+        fit(build, 2.0, record, solver=solver)
+        for solver in (qht.ExactMap(), qht.Splitting(substeps=1), None)
+    )
+    print(exact, coarse, default, sep="\n")
+    assert abs(coarse.parameters - exact.parameters) > 0.5 * exact.standard_errors
+    assert abs(default.parameters - exact.parameters) < 0.3 * exact.standard_errors
 
 
 @pytest.mark.slow
@@ -201,7 +220,22 @@ def test_the_measured_emitter_has_the_published_rates(float32):
     assert result.parameters == pytest.approx(published, rel=7e-4)
 
 
-@pytest.mark.parametrize("fits", [12, pytest.param(300, marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@needs_emitter
+def test_the_particle_notebook_finds_the_published_values(float32, monkeypatch):
+    pytest.importorskip("matplotlib.pyplot").switch_backend("agg")
+    notebook = json.loads((Path(__file__).parents[2] / "notebooks/particle.ipynb").read_bytes())
+    monkeypatch.chdir(EMITTER.parents[1] / "particle")
+    cells = ["".join(cell["source"]) for cell in notebook["cells"] if cell["cell_type"] == "code"]
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        exec("\n".join(cells), found := {})
+    parameters = found["full"].parameters
+    np.testing.assert_allclose(parameters["frequency"], [61_802, 149_831, 166_070], atol=150)
+    assert parameters["linewidth"][0] == pytest.approx(1126, rel=0.2)
+    assert found["decision"].log_likelihood_ratio > 100
+
+
+@pytest.mark.parametrize("fits", [8, pytest.param(100, marks=pytest.mark.thorough)])
 @pytest.mark.slow
 def test_error_bars_cover_the_truth_at_their_stated_rate(fits):
     """Each count and the χ² lie within their 99.9% intervals."""

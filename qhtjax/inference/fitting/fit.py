@@ -11,7 +11,7 @@ from qhtjax.inference.fitting.cases import as_list, batched
 from qhtjax.inference.fitting.likelihood import REFUSALS, Likelihood, TracedLikelihood
 from qhtjax.inference.fitting.parameters import Box, Layout
 from qhtjax.inference.fitting.result import Fit, covariance, flat_directions, flat_note
-from qhtjax.inference.fitting.search import CLOSE_ENOUGH, Summit, search
+from qhtjax.inference.fitting.search import CLOSE_ENOUGH, Summit, remove_bias, search
 from qhtjax.inference.fitting.surface import Surface
 from qhtjax.status import python_integer
 
@@ -74,7 +74,10 @@ def fit(
         likelihood = Likelihood(build, layout, records, solver)
         box = _box(likelihood, *limits)
         likelihood = _ready(likelihood, autodiff, box.free.sum() > _FEW)
-        summit = search(Surface(likelihood, box, bar.report), box.point(layout.vector), most)
+        surface = Surface(likelihood, box, bar.report)
+        summit = search(surface, box.point(layout.vector), most)
+        if summit.shape.distance < CLOSE_ENOUGH:
+            summit = remove_bias(surface, summit, _precision(summit, box))
     result = _result(likelihood, box, summit, most)
     if throw and not result.converged:
         raise ValueError(f"{result.notes[0]} `throw=False` returns this last point:\n{result}")
@@ -145,6 +148,13 @@ def _box(likelihood: Likelihood, low: np.ndarray, high: np.ndarray) -> Box:
     if not (low < high).any():
         raise ValueError("`bounds` hold every parameter fixed, so there is nothing to fit.")
     return Box(low, high)
+
+
+def _precision(summit: Summit, box: Box) -> float:
+    """A third of the least relative error of a parameter, rounded so that fits share a solver."""
+    with np.errstate(all="ignore"):
+        errors = np.sqrt(covariance(summit, box).diagonal()) / abs(box.values(summit.point))
+    return 2.0 ** int(np.floor(np.log2(errors.min(where=errors > 0, initial=1) / 3)))
 
 
 def _result(likelihood: Likelihood, box: Box, summit: Summit, most: int) -> Fit:

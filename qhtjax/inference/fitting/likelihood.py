@@ -45,10 +45,11 @@ class Likelihood:
         with np.errstate(all="ignore"):  # a model that holds NaN is refused
             return pair_up(self.build(self.layout.tree(vector)), self.records)
 
-    def steppers(self, vector: np.ndarray) -> Steppers:
-        """As the user's solver plans them, for the records that have bins."""
+    def steppers(self, vector: np.ndarray, solver: Any = None) -> Steppers:
+        """For the records that have bins; by default, as the user's solver plans them."""
+        solver = solver or self.solver
         return tuple(
-            plan_run([model], record, solver=self.solver, throw=True, partial=True).steppers[0]
+            plan_run([model], record, solver=solver, throw=True, partial=True).steppers[0]
             for model, record, _ in self.cases(vector)
             if isinstance(record, Record)
         )
@@ -82,6 +83,19 @@ class Likelihood:
     def size_solver(self, centre: np.ndarray, nearby: Sequence[np.ndarray]) -> None:
         self._anchor, least = centre, self._substeps_at(centre)
         self._substeps = least + any(self._substeps_at(each) > least for each in nearby)
+
+    def refine(self, vector: np.ndarray, precision: float) -> bool:
+        """Double the sub-steps if the solver's estimated relative error is over `precision`."""
+        if not self._is_open("substeps") or precision >= (self.solver or Splitting()).tolerance:
+            return False
+        strict = _changed(self.solver, substeps=self._substeps, tolerance=precision)
+        try:
+            self.steppers(vector, strict)
+        except ValueError as error:
+            if str(error) == Status.TOO_COARSE.message:
+                self._substeps *= 2
+                return True
+        return False
 
     def _substeps_at(self, vector: np.ndarray) -> int:
         """The sub-steps that the solver would choose; 1 if the choice is not its own."""
@@ -123,6 +137,12 @@ class TracedLikelihood(Likelihood):
         self._sized = self._run(centre, _MOST_DOUBLINGS)[2]
         solvers = (self._run(each, 1)[2] for each in nearby)
         self._sized = next((each for each in solvers if each != self._sized), self._sized)
+
+    def refine(self, vector: np.ndarray, precision: float) -> bool:
+        self._substeps = getattr(self._sized, "substeps", None) or 1
+        if refined := super().refine(vector, precision):
+            self._sized = _changed(self._sized, substeps=self._substeps)
+        return refined
 
     def _run(self, vector: np.ndarray, doublings: int) -> tuple[float, np.ndarray, Any]:
         """The value, the gradient, and the solver that gave them."""

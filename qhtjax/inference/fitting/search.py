@@ -10,6 +10,7 @@ from qhtjax.inference.fitting.surface import BEND, Shape, Surface
 CLOSE_ENOUGH = 0.05  # standard errors from the top, if the search can get no closer
 
 _CLOSE = 1e-3
+_BIAS = 0.2  # standard errors, that the solver's own error may leave
 _ROUND = 25  # iterations between two measurements of the shape, and 2 more for each parameter
 _LEAST_CURVATURE = 1e-3  # so that a first step along a ridge is not wild
 
@@ -36,6 +37,26 @@ def search(surface: Surface, point: np.ndarray, most_iterations: int) -> Summit:
         if gain < _CLOSE**2:
             break
     return Summit(point, shape, point == surface.box.nearest_bound(point), iterations)
+
+
+def remove_bias(surface: Surface, summit: Summit, precision: float) -> Summit:
+    """Follow the top as the solver is refined, until its bias is small beside the error bars.
+
+    The bias falls as the square of the sub-step, so a third of the last move is left. The moves
+    are far too small to change the curvature, and Newton's step makes them.
+    """
+    point, shape, distance = summit.point, summit.shape, np.inf
+    steep = shape.curvatures > 0
+    whitening = shape.scales[:, None] * shape.axes[:, steep] / np.sqrt(shape.curvatures[steep])
+    while distance / 3 > _BIAS and surface.likelihood.refine(surface.box.values(point), precision):
+        if not np.isfinite(value := surface.value(point)):
+            break
+        move = surface.slope(point, value, shape.scales) @ whitening
+        moved = np.where(summit.on_bound, point, point + whitening @ move)
+        if (better := surface.value(moved)) > value:
+            point, value = moved, better
+        shape, distance = shape._replace(value=value), float(np.linalg.norm(move))
+    return summit._replace(point=point, shape=shape)
 
 
 def _size_solver(surface: Surface, point: np.ndarray, scales: np.ndarray) -> None:
