@@ -130,7 +130,9 @@ def _quickly(
         if (array := load(lines)).shape[1] != dialect.width:
             return None
         array = array[:, columns]
-        if options.values == "tags" and abs(array).max() >= _EXACT:
+        if options.values == "tags" and (array == array.round()).all():
+            if abs(array).max() < _EXACT:
+                return array.astype(np.int64)
             return load(lines, usecols=columns, converters=int, dtype=np.int64)
         if options.gaps or np.isfinite(array).all():
             return array

@@ -92,9 +92,12 @@ def test_tables_of_tags(tmp_path):
 
 
 @pytest.mark.parametrize("between", ["", "# paused\n"])
-def test_text_holds_picoseconds_for_days(tmp_path, between):
-    (path := tmp_path / "a.csv").write_text(f"time,channel\n3,0\n{between}{2**58 + 1},1\n")
-    assert qht.read_record(path, values="tags", time_unit=1e-12).ticks.tolist() == [3, 2**58 + 1]
+def test_text_holds_picoseconds_for_days(tmp_path, between, monkeypatch):
+    monkeypatch.setattr("qhtjax.records.files.text._BLOCK", 40)
+    ticks = [2**k + 1 for k in range(59)]
+    rows = "".join(f"{x},0\n{between}" for x in ticks)
+    (path := tmp_path / "a.csv").write_text("time,channel\n" + rows)
+    assert qht.read_record(path, values="tags", time_unit=1e-12).ticks.tolist() == ticks
 
 
 @pytest.mark.parametrize(
