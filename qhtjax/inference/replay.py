@@ -16,6 +16,7 @@ from qhtjax.models.gaps.model import Interrupted
 from qhtjax.models.gaps.stepper import ENDED, GAP, SEEN
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, check_models, describe
 from qhtjax.records.record import Record
+from qhtjax.records.tags import TimeTags
 from qhtjax.status import Status, enforce, flag, worst
 from qhtjax.tracing import array_module, is_concrete, real_dtype
 
@@ -126,6 +127,8 @@ def replay(
 
 def check_record(models: Sequence[AbstractModel], record: Any) -> None:
     channels = check_models(*models)
+    if isinstance(record, TimeTags):
+        raise ValueError("This takes bins, and not time tags: pass `tags.bin(dt)`.")
     if not isinstance(record, Record):
         raise ValueError(
             f"Expected a `qht.Record`, not {type(record).__name__}. Wrap an array as "

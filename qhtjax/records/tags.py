@@ -16,6 +16,7 @@ from qhtjax.status import python_integer, python_number
 from qhtjax.tracing import is_concrete
 
 MOST_BINNED = 2**29  # counts that `bin` makes
+_JITTER = 0.01  # of a dead time, by which a click may come early
 
 
 class TimeTags(eqx.Module):
@@ -30,6 +31,7 @@ class TimeTags(eqx.Module):
         resolution: The length of a tick. With it, `times` are whole ticks since `start`.
         counters: How many there are. By default, up to the highest that clicked.
         dead_time: How long a counter is blind after each of its tags: one time, or one for each.
+            A click in the last 1% of it is taken for jitter, and ends it.
         earlier: `(..., counters)`, each one's last click before `start`, given as `times` are.
 
     >>> tags = TimeTags(times=[150, 420, 430], channels=[0, 1, 0], duration=1e-9, resolution=1e-12)
@@ -99,7 +101,8 @@ class TimeTags(eqx.Module):
         if min(self.dead_time) < 0:
             raise ValueError(f"`dead_time` must be at least 0, not {min(self.dead_time):g}.")
         for channel, dead in enumerate(self.dead_ticks):
-            if dead and (gap := self._shortest_gap(channel)) < dead - self.slack:
+            least = max(dead - math.ceil(_JITTER * dead), 1) - self.slack
+            if dead and (gap := self._shortest_gap(channel)) < least:
                 raise ValueError(
                     f"Channel {channel} clicks inside its dead time of "
                     f"{self.dead_time[channel]:.9g}: the shortest gap seen is "

@@ -30,7 +30,7 @@ def test_fluorescence_has_the_mean_state_and_the_mean_count():
     assert_mean(run.record.clicks, np.trapezoid(rates, times), bias=2e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_dead_time_is_not_mistaken_for_antibunching(float32):
     """138 clicks follow one of the other counter within 20 ns. Each costs π²/6 - 1, with σ = 18."""
     poisson, single = qht.scenarios.antibunching(split=0.585)
@@ -147,8 +147,8 @@ def test_all_measured_photons_give_one_answer_in_both_precisions():
     raw = qht.read_record(EMITTER.with_name("photons_t2.ptu"))
     assert raw.clicks == 384_019
     with pytest.raises(ValueError, match="shortest gap seen is 7.7959e-08"):
-        raw.with_dead_time(DEAD_TIME)
-    tags = raw.correct_delays([0, 23.9e-9]).with_dead_time(77.9e-9)
+        raw.with_dead_time(80e-9)
+    tags = raw.correct_delays([0, 23.9e-9]).with_dead_time(DEAD_TIME)
 
     def ratios(tags):
         hypotheses = qht.scenarios.blinking_emitter(split=0.585)
@@ -159,5 +159,5 @@ def test_all_measured_photons_give_one_answer_in_both_precisions():
 
     wide = ratios(tags)
     with jax.enable_x64(False):
-        np.testing.assert_allclose(ratios(tags), wide, atol=0.1)
+        np.testing.assert_allclose(ratios(tags), wide, rtol=1e-6)
     assert wide[0] > 2e5

@@ -28,6 +28,11 @@ def random_tags(seed, clicks=12, duration=8.0):
     return qht.TimeTags(times=times, channels=channels, duration=duration, dead_time=dead)
 
 
+def in_float32(model, tags):
+    """A plain call would work in float64."""
+    return jax.jit(lambda: qht.filter(model, tags, save_every=None))()
+
+
 def brute_force(model, tags, until=None):
     """The log-likelihood and the state, with one exponential for each stretch of time."""
     if isinstance(model, qht.MarkovModel):
@@ -75,6 +80,17 @@ def test_a_record_that_is_cut_into_segments_matches_brute_force():
         np.testing.assert_allclose(result.states[place], state, atol=1e-13)
 
 
+def test_a_click_that_jitter_brings_early_ends_the_dead_time():
+    """Each counter of a Poisson source costs its rate for as long as it is live."""
+    source, dead = chain(clicks=[[3.0, 1.0]] * 2), {"dead_time": 1, "earlier": [-0.5, -9]}
+    tags = qht.TimeTags(times=[0.495, 1, 1.49, 1.992], channels=[0, 1, 0, 1], duration=8, **dead)
+    expected = 2 * np.log(3) - 3 * (8 - 2.49) - (8 - 1.992)
+    assert float(qht.filter(source, tags).log_likelihood) == approx(expected, abs=1e-12)
+    assert np.all(rescale(source, tags).chances[np.arange(4), tags.channels] > 0)
+    with pytest.raises(ValueError, match="inside its dead time"):
+        tags.with_dead_time(1.01)
+
+
 def test_a_window_goes_on_from_inside_a_dead_time():
     tags = random_tags(0)
     cut = tags.times[1] + 0.1
@@ -105,6 +121,16 @@ def test_fluorescence_has_its_waiting_time_density(omega, longest):
     np.testing.assert_allclose(result.expectations, [[-1, 0]] * 7, atol=1e-12)
 
 
+def test_a_click_at_a_node_of_the_waiting_time_is_resolved_in_float32(float32):
+    mu = np.sqrt(9 / 4 - 1 / 16)
+    gap = np.pi / mu + 1e-4
+    tags = qht.TimeTags(times=[gap], channels=0, duration=gap)
+    result = qht.filter(atom(3.0, detector=qht.Counter), tags)
+    assert (result.log_likelihood.dtype, result.states.dtype) == (np.float32, np.complex64)
+    expected = 2 * np.log(abs(1.5 * np.sin(mu * gap) / mu)) - gap / 2
+    assert float(result.log_likelihood) == approx(expected, abs=1e-5)
+
+
 def test_equal_stamps_and_forbidden_clicks():
     twice = qht.TimeTags(times=[1.0, 1.0], channels=0, duration=2)
     single, noisy = (atom(2.0, detector=qht.Counter, dark_rate=rate) for rate in (0.0, 0.1))
@@ -122,7 +148,7 @@ def test_a_click_revives_a_state_that_a_long_gap_buried(spare, float32):
     """An emitter that bleaches for good is silent for a million lifetimes, and then clicks."""
     bleaching = chain(*(np.pad(x, (0, spare)) for x in ([[0, 1e3], [0, 0]], [1e9, 0], [1, 0])))
     tags = qht.TimeTags(times=[1e-3], channels=0, duration=1e-3)
-    result = qht.filter(bleaching, tags, save_every=None)
+    result = in_float32(bleaching, tags)
     assert float(result.log_likelihood) == approx(np.log(1e9) - 1e6 - 1, rel=1e-6)
     np.testing.assert_array_equal(result.final_state, bleaching.initial)
 
@@ -131,10 +157,11 @@ def test_a_faint_signal_from_a_fast_source_survives_float32(float32):
     """Switching at 1e12/s, the source is Poisson at its mean rate, to about rate/switching."""
     fast = chain([[0, 1e12], [3e12, 0]], [4.0, 0.0])
     tags = qht.TimeTags(times=[0.5, 3.0, 7.0], channels=0, duration=10)
-    result = qht.filter(fast, tags, save_every=None)
+    result = in_float32(fast, tags)
     assert float(result.log_likelihood) == approx(3 * np.log(3) - 30, rel=1e-6)
 
 
+@pytest.mark.thorough
 def test_a_mixture_and_a_batch_are_their_parts():
     parts, members = [chain(), chain(clicks=CLICKS[::-1])], [random_tags(3), random_tags(4, 4)]
     times, channels = ([getattr(x, name) for x in members] for name in ("times", "channels"))

@@ -30,8 +30,7 @@ from qhtjax.tracing import array_module, compiled, forbid_derivative, once
 MOST_CLICKS = 2**27  # in one call
 _NO_DERIVATIVE = (
     "A derivative through sampled clicks would be wrong: it misses how the parameters change which "
-    "clicks occur. Simulate outside the differentiated function, or on "
-    "`jax.lax.stop_gradient(model)`, and differentiate `log_likelihood` on those tags."
+    "clicks occur. For a mean over trajectories, use `qht.expectation` with a `dt`."
 )
 
 

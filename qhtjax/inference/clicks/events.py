@@ -60,10 +60,8 @@ class Timeline(NamedTuple):
         # Each part is (time, change of pattern, click). At equal times they keep this order.
         parts = [(start, 0, 0)]
         if bits.any():
-            waits = Ticks.of(np.r_[0, np.maximum(tags.dead_ticks - tags.slack, 1)])
-            wakes = earlier.plus(jax.tree.map(lambda x: x[None, 1:], waits))
+            wakes, woken = _wakes(tags, earlier, stamps, channels)
             carried = xp.where(start.below(wakes), bits[None, 1:], 0)
-            woken = stamps.plus(jax.tree.map(lambda x: xp.asarray(x)[channels + 1], waits))
             parts = [
                 (start, carried.sum(1, keepdims=True), 0),
                 (_where(carried > 0, wakes, start), -carried, 0),
@@ -89,6 +87,27 @@ class Timeline(NamedTuple):
         xp, pattern = array_module(self.events, places), self.events.pattern
         places = xp.minimum(places + int(after), pattern.shape[1] - 1)
         return xp.asarray(self.dead == 0)[xp.take_along_axis(pattern, places, 1)]
+
+
+def _wakes(tags: TimeTags, earlier: Ticks, stamps: Ticks, channels: Any) -> tuple[Ticks, Ticks]:
+    """When the dead time of each earlier click and each click ends: at the latest, at the next."""
+    xp, count = array_module(earlier, stamps, channels), tags.counters
+    own = xp.broadcast_to(np.arange(count, dtype=np.int32), (len(channels), count))
+    channels, stamps = jax.tree.map(
+        lambda *x: xp.concatenate(x, 1), (own, earlier), (channels, stamps)
+    )
+    order = xp.argsort(channels, 1, stable=True)
+    channels, stamps = jax.tree.map(lambda x: xp.take_along_axis(x, order, 1), (channels, stamps))
+    waits = Ticks.of(np.r_[0, np.maximum(tags.dead_ticks - tags.slack, 1)])
+    wakes = stamps.plus(jax.tree.map(lambda x: xp.asarray(x)[channels + 1], waits))
+    following = jax.tree.map(lambda x: xp.roll(x, -1, 1), stamps)
+    same = xp.diff(channels, axis=1, append=np.int32(count)) == 0
+    wakes, back = _where(same & following.below(wakes), following, wakes), xp.argsort(order, 1)
+    first, rest = (
+        jax.tree.map(lambda x, at=at: xp.take_along_axis(x, at, 1), wakes)
+        for at in (back[:, :count], back[:, count:])
+    )
+    return first, rest
 
 
 def _patterns(tags: TimeTags) -> tuple[np.ndarray, np.ndarray]:

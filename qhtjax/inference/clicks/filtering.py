@@ -10,6 +10,7 @@ from jax import Array
 
 from qhtjax.engine.batch import Results, Saved
 from qhtjax.engine.loop import LogSum
+from qhtjax.engine.tuning import on_host
 from qhtjax.inference.clicks.events import Timeline
 from qhtjax.inference.clicks.following import at, follow
 from qhtjax.models.counting import Counting, apply, check_counting
@@ -18,7 +19,7 @@ from qhtjax.models.mixture.model import MixtureModel
 from qhtjax.records.tags import TimeTags
 from qhtjax.records.ticks import Ticks, to_ticks
 from qhtjax.status import python_integer, worst
-from qhtjax.tracing import array_module, as_numbers, compiled, is_concrete
+from qhtjax.tracing import array_module, as_numbers, compiled, complex_dtype, is_concrete
 
 
 class Seen(NamedTuple):
@@ -70,7 +71,10 @@ def replay_tags(
         None if ends_only else places, ("after",), states, observables, None, progress
     )
     dtype = common_dtype(models)
-    runs = [see(model, dtype, timeline, request) for model in models]
+    if on_host(models, timeline.events, observables):
+        runs = [_rounded(see_precisely(model, timeline, request), dtype) for model in models]
+    else:
+        runs = [see(model, dtype, timeline, request) for model in models]
 
     # The last place is the end, which `times` need not hold.
     seen, shown = runs[0][0]["after"], slice(times.shape[-1])
@@ -140,6 +144,29 @@ def see(
         return Seen(log, counting.states(coordinates), rates, means)
 
     return {moment: read(moment) for moment in request.moments}, status
+
+
+def see_precisely(
+    model: AbstractModel, timeline: Timeline, request: Request
+) -> tuple[dict[str, Seen], Any]:
+    """`see` in float64, whatever JAX's precision: a rate that nearly cancels needs the digits."""
+    with jax.enable_x64(True):
+        return jax.device_get(see(model, np.dtype(np.float64), timeline, request))
+
+
+def _rounded(tree: Any, dtype: np.dtype) -> Any:
+    """A log-likelihood keeps what rounding takes off in its second part."""
+
+    def narrow(leaf: Any) -> Any:
+        if isinstance(leaf, LogSum):
+            head = leaf.rounded.astype(dtype)
+            lost = np.subtract(leaf.rounded, head, np.zeros(head.shape), where=np.isfinite(head))
+            return LogSum(head, (lost + leaf.error).astype(dtype))
+        return leaf.astype({"f": dtype, "c": complex_dtype(dtype)}.get(leaf.dtype.kind, leaf.dtype))
+
+    if dtype == np.float64:
+        return tree
+    return jax.tree.map(narrow, tree, is_leaf=lambda leaf: isinstance(leaf, LogSum))
 
 
 def _stacked(parts: list[Seen]) -> Seen:

@@ -1,16 +1,14 @@
 """Time rescaling, which turns the clicks of a model that fits into a unit Poisson process."""
 
-from typing import Any
-
 import equinox as eqx
 import numpy as np
 
+from qhtjax.engine.tuning import on_host
 from qhtjax.inference.clicks.events import Timeline
-from qhtjax.inference.clicks.filtering import Request, check_tags, common_dtype, see
+from qhtjax.inference.clicks.filtering import Request, check_tags, see_precisely
 from qhtjax.models.interface import AbstractModel
 from qhtjax.records.tags import TimeTags
 from qhtjax.status import enforce
-from qhtjax.tracing import is_concrete
 
 
 class Rescaled(eqx.Module):
@@ -43,19 +41,16 @@ def rescale(
     [1.0, 1.5, 0.5]
     """
     check_tags([model], tags)
-    if tags.batch_shape or not is_concrete(model, tags):
+    if tags.batch_shape or not on_host(model, tags):
         raise ValueError("Rescale one record at a time, such as `tags[0]`, and outside `jit`.")
     timeline = Timeline.of(tags if channel is None else tags.select(channel))
     places = np.concatenate([timeline.clicks, timeline.end], 1)
     request = Request(places, ("before", "after"), True, None, channel, progress)
-    found, status = see(model, common_dtype([model]), timeline, request)
+    found, status = see_precisely(model, timeline, request)
     enforce(None, status)
 
-    def wide(leaf: Any) -> np.ndarray:
-        return np.asarray(leaf[0], np.float64)
-
-    before, after = (np.add(*map(wide, found[x].log)) for x in request.moments)
-    each = np.maximum(wide(found["before"].rates), 0) * timeline.live(places, after=False)[0]
+    before, after = (np.add(*found[x].log)[0] for x in request.moments)
+    each = np.maximum(found["before"].rates[0], 0) * timeline.live(places, after=False)[0]
     each = np.where(np.isfinite(before)[:, None], each, np.nan)[:-1]
     rates = each.sum(1)
     with np.errstate(invalid="ignore"):
