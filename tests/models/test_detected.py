@@ -136,12 +136,14 @@ def test_a_chain_converges_to_the_sum_over_its_paths(order):
 
 
 @pytest.mark.slow
-def test_a_squeezed_cavity_agrees_with_its_exact_gaussian_twin():
-    exact, ladder, q = cavities(8)
-    record = draw(qht.DetectedModel(exact, **DETECTOR))
+@pytest.mark.parametrize(("levels", "bins"), [(6, 48), pytest.param(8, BINS, marks=thorough)])
+def test_a_squeezed_cavity_agrees_with_its_exact_gaussian_twin(levels, bins):
+    exact, ladder, q = cavities(levels)
+    root = np.linalg.cholesky(bin_covariance(DETECTOR, DT, bins))
+    record = qht.Record(dt=DT, increments=root @ np.random.default_rng(4).normal(size=(8, bins, 1)))
     expected = qht.filter(qht.DetectedModel(exact, **DETECTOR), record, observables=[[1.0, 0]])
     found = qht.filter(qht.DetectedModel(ladder, order=5, **DETECTOR), record, observables=[q])
-    assert expected.states.covariance.shape == (8, BINS + 1, 2, 2)
+    assert expected.states.covariance.shape == (8, bins + 1, 2, 2)
     assert_states(found.states, 1e-6)
     for name in ("running_log_likelihood", "expectations", "signals"):
         np.testing.assert_allclose(getattr(found, name), getattr(expected, name), atol=2e-3)

@@ -153,11 +153,13 @@ class JumpStepper(AbstractDetectedStepper):
         # Priors stay outside the logs, so that a rate of zero has its derivative. For that, a
         # Gaussian that nothing reaches follows what would reach it.
         reached = (priors > math.exp(-_REACH)).any(0)
-        sizes = jax.lax.stop_gradient((logs, jnp.where(reached[None], priors, 1)))
-        depths = jax.nn.logsumexp(sizes[0] + jnp.log(sizes[1]), 0)
+        feeding = jnp.where(reached[None], priors, 1)
+        depths = jax.nn.logsumexp(
+            jax.lax.stop_gradient(logs) + jnp.log(jax.lax.stop_gradient(feeding)), 0
+        )
         log = jnp.where(reached, depths, -jnp.inf).max((0, 1))
         factors = jnp.exp(jnp.minimum(logs - depths[None], _REACH))
-        shares = jnp.where(reached[None], priors, 1) * factors
+        shares = feeding * factors
         detector = branches.merged(shares / shares.sum(0, keepdims=True))
 
         after = Belief(detector, (priors * factors).sum(0), depths - log[None, None])

@@ -201,14 +201,17 @@ class DetectedModel(AbstractModel):
         ideal = model.plan(clock, solver=solver, dtype=dtype, max_counts=0, draws=False)
         form: Any = DensityForm(ideal) if isinstance(ideal, QuantumStepper) else ideal.linear_form()
         status = worst(status, form.stepper.status)
+        common: dict[str, Any] = {"form": form, "chain": chain, "order": self.order}
         if isinstance(model, MarkovModel):
             process: Any = model.process().astype(dtype)
             parts = process.motion.rates, process.emission.signals
             tables = run_once(jumps.tabulate, chain, *parts, dt, self.settled, self.order)
             status = worst(status, tables.status)
-            return jumps.JumpStepper(form, chain, tables, clock.first, status, self.order)
+            return jumps.JumpStepper(tables=tables, first_bin=clock.first, status=status, **common)
         series = run_once(moments.tabulate, chain, form, dt, self.settled)
-        return moments.MomentStepper(form, chain, series, np.sqrt(dt)[...], status, self.order)
+        return moments.MomentStepper(
+            tables=series, root_dt=np.sqrt(dt)[...], status=status, **common
+        )
 
 
 def _check_kind(model: Any) -> None:

@@ -39,7 +39,7 @@ _READ = 0.6  # about the share of the memory's spread that later bins can tell
 
 class Belief(NamedTuple):
     detector: Normal
-    moments: Array  # (moments, size, lanes)
+    moments: Any  # (moments, size, lanes)
     tails: Array  # the largest last terms so far, as in `_MOST_TAILS`
 
     @classmethod
@@ -69,7 +69,7 @@ class Signal(NamedTuple):
         points = stencil(len(centre), degree, dtype)
         offsets, to_moments = (x.astype(dtype) for x in deconvolution(points.powers, nodes))
 
-        def matrix(offset: Array) -> Array:
+        def matrix(offset: Any) -> Array:
             currents = tuple(jnp.full(space.size, u) for u in centre + offset)
 
             def step(vectors: Array) -> Array:
@@ -86,13 +86,13 @@ class Signal(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """`signal` is `None` if it varies."""
+    """See `Law`; `noise` is the root of its covariance. `signal` is `None` if it varies."""
 
     carry: Array
     pulse: Array
     noise: Array
     first: Normal
-    signal: Signal | None
+    signal: Any
 
 
 def tabulate(chain: Chain, form: AbstractLinearForm, dt: Array, settled: bool) -> Tables:
@@ -147,15 +147,17 @@ class MomentStepper(AbstractDetectedStepper):
         return belief.moments[0], belief.detector.mean
 
     def blind(self) -> "MomentStepper":
-        k, (carry, pulse, noise, *rest) = len(self.chain.floor), self.tables
-        tables = Tables(carry[k:], pulse[k:], triangular(noise[k:]), *rest)
+        k, (carry, pulse, noise, first, signal) = len(self.chain.floor), self.tables
+        tables = Tables(carry[k:], pulse[k:], triangular(noise[k:]), first, signal)
         return dataclasses.replace(self, tables=tables)
 
     def prepare(self, bins: Array) -> tuple:
         ideal = self.form.stepper.prepare(bins)
         if self.tables.signal is not None:
             return ideal, None
-        return ideal, jax.vmap(lambda *x: Signal.of(self.form, *x, self.root_dt))(ideal, bins)
+        return ideal, jax.vmap(lambda x, bin: Signal.of(self.form, x, bin, self.root_dt))(
+            ideal, bins
+        )
 
     def _trace(self, vectors: Array) -> Array:
         return jnp.einsum("s,...sl->...l", self.form.space.identity(self.dtype), vectors)
@@ -197,16 +199,16 @@ class MomentStepper(AbstractDetectedStepper):
             (memory.tail * _READ**self.order)[:, None] * self._trace(moments),
         )
         tails = jax.lax.stop_gradient(jnp.stack([jnp.sqrt((x**2).sum(0)) for x in last]))
-        tails = jnp.where((total > 0)[None] & (tails < jnp.inf), tails, jnp.inf)
+        tails = tails.at[1].set(jnp.where((total > 0) & (tails[1] < jnp.inf), tails[1], jnp.inf))
         tails = jnp.where(_faults(belief.tails).any(0)[None], 0, tails)  # keep the first cause
-        after = Normal(detector.draw(centre), detector.root)
-        after = Belief(after, moments, jnp.maximum(belief.tails, tails))
+        centred = Normal(detector.draw(centre), detector.root)
+        after = Belief(centred, moments, jnp.maximum(belief.tails, tails))
         return after, log + jnp.log(total / priors.sum((0, 1)))
 
     def review(self, state: State, drawn: bool) -> Array:
         coarse, long = _faults(state.belief.tails)
-        own = flag(Status.LONG_MEMORY, long), flag(Status.COARSE_FOR_DETECTOR, coarse & ~long)
-        return jnp.where(coarse | long, worst(*own), super().review(state, drawn))
+        own = worst(flag(Status.LONG_MEMORY, long), flag(Status.COARSE_FOR_DETECTOR, coarse))
+        return jnp.where(coarse | long, own, super().review(state, drawn))
 
 
 def _faults(tails: Array) -> Array:
