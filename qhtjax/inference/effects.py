@@ -79,7 +79,9 @@ def backward_stepper(form: AbstractLinearForm, schedule: Schedule) -> Backward:
     end = schedule.segments * schedule.save_every
     edge, bins = (np.array(x, np.int32) for x in (end, schedule.bins))
     classes = form.classes and form.classes.reversed()
-    return Backward(form, classes, edge, bins, padded=end > schedule.bins, status=None)
+    return Backward(
+        form=form, classes=classes, end=edge, bins=bins, padded=end > schedule.bins, status=None
+    )
 
 
 def run_backward(

@@ -101,7 +101,8 @@ def _on_host(condense: Callable, size: int, *given: Any) -> Classes | None:
         return np.pad(reaches, (0, most - len(reaches))) | np.eye(most, dtype=bool), labels
 
     shapes = jax.ShapeDtypeStruct((most, most), bool), jax.ShapeDtypeStruct((size,), np.int32)
-    return _classes(*jax.pure_callback(padded, shapes, *given, vmap_method="sequential"), size)
+    reaches, labels = jax.pure_callback(padded, shapes, *given, vmap_method="sequential")
+    return _classes(reaches, labels, size)
 
 
 def _closure(links: Any) -> Any:

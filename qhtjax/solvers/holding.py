@@ -131,7 +131,7 @@ def _capped(primals: Any, tangents: Any) -> tuple[Array, Array]:
         return tangent * jnp.where(empty & (size > largest), largest / size, 1).astype(value.dtype)
 
     # A solve is the one linear operation whose two directions may be any functions.
-    return value, jax.lax.custom_linear_solve(lambda same: same, *tangents, cap, symmetric=True)
+    return value, jax.lax.custom_linear_solve(lambda same: same, tangents[0], cap, symmetric=True)
 
 
 def lift_masses(classes: Any, masses: Rows, hold: Hold) -> tuple[Rows, Hold, Array]:
@@ -210,11 +210,11 @@ def _highest(related: Any, function: Callable[[tuple, tuple], Array], values: tu
     size = len(related)
     if isinstance(values[0], tuple):
         groups = list(zip(*values, strict=True))
-        found = [
+        table = [
             [jnp.where(related[i, j], function(x, own), NO_WEIGHT) for j, x in enumerate(groups)]
             for i, own in enumerate(groups)
         ]
-        return tuple(functools.reduce(jnp.maximum, row) for row in found)
+        return tuple(functools.reduce(jnp.maximum, row) for row in table)
     pairs = function(tuple(x[None, :size] for x in values), tuple(x[:size, None] for x in values))
     found = jnp.where(related[:, :, None], pairs, NO_WEIGHT).max(1)
     return jnp.pad(found, ((0, len(values[0]) - size), (0, 0)), constant_values=NO_WEIGHT)

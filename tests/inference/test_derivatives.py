@@ -108,7 +108,7 @@ def diffusion(pull, noise, gain, bright):
         observation=lambda x: gain * x,
         click_rates=lambda x: bright * x**2 + jnp.maximum(x, 0),
         initial=lambda x: jnp.exp(-(x**2)),
-        grid=qht.Axis(-4, 4, 32, edges="reflecting"),
+        grid=qht.Axis(-4, 4, 128, edges="reflecting"),
     )
 
 
@@ -160,6 +160,8 @@ IN_CI = counting, chain
 def test_both_modes_match_finite_differences_at_the_edges(build):
     """Of the likelihood plus a mix of the final state. The differences are one-sided."""
     record, points = EDGES[build]
+    # A grid's likelihood has tiny kinks where negative weights are removed. Wide steps pass them.
+    size, tolerance = (2e-2, 1e-2) if build is diffusion else (1e-6, 1e-5)
 
     def function(parameters):
         result = qht.filter(build(*parameters), record, save_every=None)
@@ -171,12 +173,14 @@ def test_both_modes_match_finite_differences_at_the_edges(build):
     for point in np.array(points, float):
         slopes, expected = [], []
         for direction in np.eye(len(point)):
-            step = -1e-6 if point @ direction > 0 else 1e-6
+            step = -size if point @ direction > 0 else size
             values = [forward(point + k * step * direction, direction) for k in range(3)]
             expected.append(np.array(values)[:, 0] @ [-1.5, 2, -0.5] / step)
             slopes.append(values[0][1])
         assert np.abs(expected).max() > 0.05
-        assert_allclose([slopes, reverse(point)], [expected] * 2, rtol=1e-5, atol=1e-6)
+        assert_allclose(
+            [slopes, reverse(point)], [expected] * 2, rtol=tolerance, atol=tolerance / 10
+        )
 
 
 @pytest.mark.slow

@@ -213,7 +213,7 @@ class AbstractHiddenStepper(AbstractStepper):
             state, more = self._normalise(_change(state, self.space.repair))
             log += more
         if state.hold is not None and self.members is None:
-            state, shift = self._hold_up(state)
+            state, shift = self._hold_up(state, state.hold)
             state, more = self._normalise(state)
             log += shift + more
         return state, jnp.where(forbidden, -jnp.inf, log)
@@ -223,9 +223,9 @@ class AbstractHiddenStepper(AbstractStepper):
         factor = 1 / jnp.where(weight == 0, 1.0, weight)
         return _change(state, lambda x: rows.scale(x, factor)), -jnp.log(factor)
 
-    def _hold_up(self, state: State) -> tuple[State, Array]:
+    def _hold_up(self, state: State, hold: Hold) -> tuple[State, Array]:
         masses = self.space.masses(state.vector)
-        lifts, hold, shift = holding.lift_masses(self.classes, masses, state.hold)
+        lifts, hold, shift = holding.lift_masses(self.classes, masses, hold)
 
         def lift(vector: Rows) -> Rows:
             if isinstance(vector, tuple):

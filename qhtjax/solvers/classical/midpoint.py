@@ -41,7 +41,10 @@ class Midpoint(AbstractBinMap):
             return moved
         by_node = moved.reshape(self.nodes, -1, state.shape[1])
         positive = jax.vmap(self.weight)(by_node) >= 0
-        moved = jnp.where(positive[:, None], by_node, 0).reshape(state.shape)
+        # The derivative passes: it may bring weight to a cell that is only nearly empty.
+        moved -= jax.lax.stop_gradient(jnp.where(positive[:, None], 0, by_node)).reshape(
+            state.shape
+        )
         after = self.weight(moved)
         return rows.scale(moved, self.weight(state) / jnp.where(after == 0, 1, after))
 
