@@ -11,6 +11,7 @@ import workloads
 
 SCRIPTS = {
     "sides.py": workloads.WORKLOADS,
+    "gradient.py": workloads.GRADIENT_WORKLOADS,
     "kalman.py": workloads.KALMAN_WORKLOADS,
     "markov.py": workloads.MARKOV_WORKLOADS,
 }

@@ -33,6 +33,11 @@ WORKLOADS = {
 }
 
 
+GRADIENT_WORKLOADS = {
+    "qubit-gradient": Workload(2, "homodyne", False, 400, (2**17, 2**20), targets=(2, 2)),
+}
+
+
 class Records(NamedTuple):
     """Log-likelihoods of records of a linear Gaussian model."""
 
@@ -71,9 +76,9 @@ def operators(dimension: int, drive: float) -> tuple[np.ndarray, np.ndarray]:
     return drive / 2 * (lowering + lowering.T) + kerr, lowering
 
 
-def mean_quanta(workload: Workload) -> float:
+def mean_quanta(workload: Workload, drive: float = DRIVE) -> float:
     """⟨L†L⟩ at the end, from the master equation, against which both sides are checked."""
-    hamiltonian, jump = operators(workload.dimension, DRIVE)
+    hamiltonian, jump = operators(workload.dimension, drive)
     drift = -1j * hamiltonian - jump.T @ jump / 2
 
     def change(_: float, flat: np.ndarray) -> np.ndarray:

@@ -155,6 +155,16 @@ def once(choice: Array) -> Array:
     return (jnp.floor(jnp.sqrt(shifted * (shifted + 1))) - 2048).astype(choice.dtype)
 
 
+def stored(value: Array) -> Array:
+    """`value`, which XLA computes once on a CPU instead of for each of its users."""
+    if not on_cpu():
+        return value
+    if jax.__version_info__ >= (0, 12):
+        return jax.lax.optimization_barrier(value)
+    # Earlier releases fuse across the barrier, but never repeat a division.
+    return value / jax.lax.optimization_barrier(np.ones((), value.dtype))
+
+
 def with_tangent(function: Callable[[Any], T], tangent: Callable[[Any], T], value: Any) -> T:
     """`function(value)`, with the derivative that `tangent` makes of the input's."""
     if _inside_kernel.get():

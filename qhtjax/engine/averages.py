@@ -102,7 +102,7 @@ def _contract(slopes: Any, tangent: Any) -> Any:
 
     with jax.numpy_dtype_promotion("standard"):
         parts = jax.tree.leaves(jax.tree.map(product, slopes, tangent))
-    dtype = np.result_type(*parts) if parts else None
+    dtype = np.result_type(*(part.dtype for part in parts)) if parts else None
     return sum(part.astype(dtype) for part in parts)
 
 

@@ -18,6 +18,7 @@ from jax import Array
 
 from qhtjax.engine.noise import Words, block_noise
 from qhtjax.engine.scans import MOST_KEPT, counted_scan, recomputed, scan
+from qhtjax.engine.spread import spread
 from qhtjax.models.interface import LONGEST_BLOCK, AbstractStepper
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.tracing import with_tangent
@@ -127,10 +128,6 @@ class AbstractProposal(eqx.Module):
         self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
     ) -> Outcome: ...
 
-    def present(self, given: Any) -> Array | None:
-        """The lanes that have the bin for which `block` gave this, or `None` if all have it."""
-        return None
-
 
 class Replay(AbstractProposal):
     """The bins of a record, as `(bins, lanes)` arrays."""
@@ -181,8 +178,6 @@ def advance(
     for stepper, common, (state, total) in zip(steppers, shared, block, strict=True):
         state, log = stepper.absorb(common, state, outcome)
         after.append((state, total + log))
-    if (present := proposal.present(given)) is not None:
-        valid = present if valid is None else valid & present
     if valid is None:
         return tuple(after), outcome
     return jax.tree.map(lambda new, old: jnp.where(valid, new, old), tuple(after), block), outcome
@@ -214,8 +209,11 @@ def sweep(
     first axis, and if asked the outcomes as `(bins, lanes)` arrays.
     """
 
+    lanes = len(tracks[0].log_likelihood.rounded)
+    stepping = tuple(spread(stepper, lanes) for stepper in steppers)
+
     def run_bin(block: tuple, inputs: Any) -> tuple[tuple, Any]:
-        block, outcome = advance(steppers, proposal, block, *inputs)
+        block, outcome = advance(stepping, proposal, block, *inputs)
         return block, outcome if keep_outcomes else None
 
     def run_block(
@@ -231,7 +229,7 @@ def sweep(
 
     def run_segment(segment: Array, tracks: Tracks, supplied: Any) -> tuple[Tracks, Any]:
         # Reverse mode keeps one state a block, and recomputes the bins in between.
-        step = recomputed(functools.partial(run_block, segment))
+        step = recomputed(functools.partial(run_block, segment), keep=True)
         tracks, outcomes = counted_scan(step, tracks, supplied, schedule.blocks)
         return tracks, (observe(tracks, schedule.bounds(segment, 0)[1]), outcomes)
 

@@ -1,5 +1,6 @@
 """Loops whose reverse mode keeps a number of states that grows as the root of their length."""
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,12 +12,14 @@ from jax import Array
 
 T = TypeVar("T")
 
+KEPT = "kept"  # names values that cost more to repeat than to keep
 MOST_KEPT = 256  # states that reverse mode may keep, before it recomputes them group by group
 
 
-def recomputed(function: Callable[..., T]) -> Callable[..., T]:
-    """`function` as a loop's body, of which reverse mode keeps only the inputs."""
-    return jax.checkpoint(function, prevent_cse=False)
+def recomputed(function: Callable[..., T], keep: bool = False) -> Callable[..., T]:
+    """`function` as a loop's body, of which reverse mode keeps the inputs, and may `keep` `KEPT`."""
+    policy = jax.checkpoint_policies.save_only_these_names(KEPT) if keep else None
+    return jax.checkpoint(function, prevent_cse=False, policy=policy)
 
 
 def scan(function: Callable, carry: Any, inputs: Any, length: int) -> tuple[Any, Any]:
@@ -65,23 +68,30 @@ def while_loop(unfinished: Callable[[T], Any], step: Callable[[T], T], carry: T,
     if most is None:
         return jax.lax.while_loop(unfinished, step, carry)
 
-    def at_most(times: int, body: Callable[[T], T], carry: T) -> T:
-        @recomputed
-        def maybe(carry: T, _: None) -> tuple[T, None]:
-            return jax.lax.cond(unfinished(carry), body, lambda same: same, carry), None
+    size = most if most <= MOST_KEPT // 4 else math.isqrt(most)
 
-        return scan(maybe, carry, None, times)[0]
+    def group(carry: T) -> T:
+        return _repeat(size, recomputed(_if(unfinished, step)), carry)
 
-    if most <= 32:
-        return at_most(most, step, carry)
-    size = math.isqrt(most)
-    return at_most(-(-most // size), lambda carry: at_most(size, step, carry), carry)
+    if size == most:
+        return group(carry)
+    return _repeat(-(-most // size), recomputed(_if(unfinished, group)), carry)
 
 
 def for_loop(times: Array, step: Callable[[Array, T], T], carry: T, most: int | None) -> T:
-    """`while_loop` for a traced number of `times`."""
+    """A short `while_loop` for a traced number of `times`, of which reverse mode keeps all."""
+    if most is None:
+        return jax.lax.fori_loop(np.int32(0), times, step, carry)
 
-    def counted(both: tuple[Any, T]) -> tuple[Any, T]:
-        return both[0] + 1, step(*both)
+    def maybe(index: Array, carry: T, _: None) -> tuple[T, None]:
+        return _if(lambda _: index < times, functools.partial(step, index))(carry), None
 
-    return while_loop(lambda both: both[0] < times, counted, (np.int32(0), carry), most)[1]
+    return counted_scan(maybe, carry, None, most)[0]
+
+
+def _if(condition: Callable[[T], Any], step: Callable[[T], T]) -> Callable[[T], T]:
+    return lambda carry: jax.lax.cond(condition(carry), step, lambda same: same, carry)
+
+
+def _repeat(times: int, step: Callable[[T], T], carry: T) -> T:
+    return scan(lambda carry, _: (step(carry), None), carry, None, times)[0]

@@ -14,11 +14,12 @@ import jax.numpy as jnp
 import numpy as np
 import tqdm
 from jax import Array
+from jax.ad_checkpoint import checkpoint_name
 
 from qhtjax.engine.chunks import Layout, each_chunk, lay_out
 from qhtjax.engine.loop import AbstractProposal, Schedule, Steppers
 from qhtjax.engine.noise import Count, Words, block_noise
-from qhtjax.engine.scans import counted_scan, recomputed
+from qhtjax.engine.scans import KEPT, counted_scan, recomputed
 from qhtjax.engine.tuning import call, on_host
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.tracing import held
@@ -42,7 +43,7 @@ class Held(AbstractProposal):
         self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
     ) -> Outcome:
         stepper, common, state = held((steppers[-1], shared[-1], states[-1]))
-        return stepper.draw(common, state, given)
+        return jax.tree.map(lambda x: checkpoint_name(x, KEPT), stepper.draw(common, state, given))
 
 
 def score(log_likelihood: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
@@ -50,7 +51,36 @@ def as_one_routine(run: Callable[..., T], steppers: Steppers, *args: Any, tuned:
     shallow = all(stepper.shallow for stepper in steppers)
     if not (tuned and shallow and jax.__version_info__ < (0, 12)):
         return run(steppers, *args)
-    arrays, rest = eqx.partition((steppers, *args), eqx.is_array)
+    return _differentiable((steppers, *args), run)
+
+
+@eqx.filter_custom_vjp
+def _differentiable(inputs: tuple, run: Callable[..., T]) -> T:
+    """Reverse mode takes one routine forwards and another backwards."""
+    return _routine(run, inputs)
+
+
+@_differentiable.def_fwd
+def _forwards(moves: Any, inputs: tuple, run: Callable[..., T]) -> tuple[T, Any]:
+    def linearise(moving: tuple, fixed: tuple) -> Any:
+        def parts(moving: tuple) -> Any:
+            return eqx.partition(run(*eqx.combine(moving, fixed)), eqx.is_inexact_array)
+
+        return jax.vjp(parts, moving, has_aux=True)
+
+    floats, pull_back, others = _routine(linearise, eqx.partition(inputs, moves))
+    return eqx.combine(floats, others), (floats, pull_back)
+
+
+@_differentiable.def_bwd
+def _backwards(kept: Any, cotangents: Any, *_: Any) -> Any:
+    floats, pull_back = kept
+    given = eqx.combine(cotangents, jax.tree.map(jnp.zeros_like, floats))
+    return _routine(lambda pull_back, given: pull_back(given)[0], (pull_back, given))
+
+
+def _routine(run: Callable[..., T], inputs: tuple) -> T:
+    arrays, rest = eqx.partition(inputs, eqx.is_array)
 
     def routine(arrays: Any) -> tuple[T, list]:
         # Those releases abort if XLA finds an input of the routine unused, so each gives an output.

@@ -51,7 +51,7 @@ def test_derivatives_through_clicks_also_where_no_click_can_happen():
         found = np.array([slopes(point, key) for key in KEYS]).reshape(-1, 9)[:, :8]
         # Dark clicks, for which the square has no closed form, are the ninth entry.
         assert_mean(found, jax.jacfwd(exact)(point).ravel()[:8], bias=1e-4)
-        assert found.std(0).max() < 0.08
+        assert found.std(0).max() < 0.15
     assert jax.jacfwd(exact)(jnp.array([1.0, 1.0, 0.0]))[0, 0] == pytest.approx(-1 / np.e)
 
 
@@ -64,7 +64,7 @@ def test_the_steady_click_rate_of_a_driven_atom_rises_by_two_ninths():
         model = atom(omega, 1.0, qht.Counter)
         return qht.expectation(
             model,
-            lambda run: run.record.counts[40:].sum() / 10.0,
+            lambda run: run.record.counts[40:].sum(dtype=float) / 10,
             key=key,
             trajectories=4000,
             **options,

@@ -11,7 +11,7 @@ from jax import Array
 from qhtjax.engine.loop import LogSum, Steppers
 from qhtjax.engine.noise import Count, trajectory_keys
 from qhtjax.engine.resampling import log_sum, systematic
-from qhtjax.engine.scans import recomputed, while_loop
+from qhtjax.engine.scans import while_loop
 from qhtjax.engine.tilted.cloud import Cloud, chance_of_h1, fitness
 from qhtjax.engine.tilted.stride import log_weights, run_stride
 from qhtjax.engine.tuning import as_one_routine
@@ -173,7 +173,7 @@ def run_population(
         jnp.int32(lanes),
         jnp.int32(Status.OK),
     )
-    (run, middle), sides = jax.lax.scan(recomputed(run_segment), (run, run.cloud), edges)
+    (run, middle), sides = jax.lax.scan(run_segment, (run, run.cloud), edges)
     reviews = (each.review(state, False) for each, state in zip(steppers, run.states, strict=True))
     status = worst(run.status, jnp.max(worst(*reviews)))
     return Population(run.cloud, middle, sides, run.strain, run.overlap, status)
