@@ -95,8 +95,8 @@ _MESSAGES = {
     ),
     Status.STRONG_DERIVATIVE: (
         "A derivative through this simulation would be wrong: one bin measures so strongly that "
-        "its outcome is a discrete choice. Use a smaller `dt`, or simulate first and then "
-        "differentiate `log_likelihood` on that record."
+        "its outcome is a discrete choice. Use a smaller `dt` or, for a mean over trajectories, "
+        "`qht.expectation`."
     ),
     Status.NOT_CONVERGED: (
         "Rounding would spoil this result. Enable float64, or shorten `duration` if the "

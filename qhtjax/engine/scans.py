@@ -17,7 +17,10 @@ MOST_KEPT = 256  # states that reverse mode may keep, before it recomputes them 
 
 
 def recomputed(function: Callable[..., T], keep: bool = False) -> Callable[..., T]:
-    """`function` as a loop's body, of which reverse mode keeps the inputs, and may `keep` `KEPT`."""
+    """`function` as a loop's body, of which reverse mode keeps the inputs.
+
+    With `keep`, it also keeps the values named `KEPT`.
+    """
     policy = jax.checkpoint_policies.save_only_these_names(KEPT) if keep else None
     return jax.checkpoint(function, prevent_cse=False, policy=policy)
 

@@ -17,7 +17,7 @@ from qhtjax.tracing import array_module, forbid_derivative, once
 
 _NO_DERIVATIVE = (
     "A derivative through a mixture's simulation would be wrong, since it chooses among its "
-    "models. Simulate first, and then differentiate `log_likelihood` on that record."
+    "models. For a mean over trajectories, use `qht.expectation`."
 )
 
 
