@@ -12,9 +12,9 @@ from jax import Array
 
 from qhtjax.engine.batch import start_tracks
 from qhtjax.engine.chunks import progress_bar
-from qhtjax.engine.loop import Schedule, Steppers, Tracks, sweep
+from qhtjax.engine.loop import LogSum, Schedule, Steppers, Tracks, sweep
 from qhtjax.engine.noise import Count, trajectory_keys
-from qhtjax.engine.scores import Held, fold_tiles, lay_out_reversibly, score
+from qhtjax.engine.scores import Either, fold_tiles, lay_out_reversibly, score
 from qhtjax.engine.tilted.cloud import Cloud
 from qhtjax.engine.tilted.population import Tilt
 from qhtjax.engine.tilted.sampler import Sampler
@@ -22,6 +22,8 @@ from qhtjax.tracing import held
 
 # Borders around a threshold, 7% apart in their distance from it, from 1e-3 to 1e4.
 AROUND = 1e-3 * np.sinh(np.linspace(-1, 1, 511) * np.arcsinh(1e7))
+
+_STREAM = 4  # of noise, after those of the hypotheses and of tilted runs
 
 
 class Histogram(NamedTuple):
@@ -68,15 +70,12 @@ class DirectRecords(eqx.Module):
 
     def histograms(self, threshold: Array, borders: Array) -> tuple[Histogram, ...]:
         """One `AROUND` the `threshold` for each saved edge, and a final one with `borders`."""
-        schedule, found = self.schedule, []
-        for truth in (0, 1):
-            drawer = self.drawers[truth : truth + 1]
-            steppers = self.filters[1 - truth], self.filters[truth], *drawer
-            layout = lay_out_reversibly(steppers, self.count, schedule.bins, schedule.segments)
-            inputs = steppers, schedule, self.key, np.array(truth, np.uint32), threshold, borders
-            with progress_bar(self.count, False) as bar:
-                found.append(fold_tiles(_direct_tile, _add, inputs, self.count, layout, bar))
-        return tuple(each.shared_by(self.count) for each in _add(*found))
+        steppers, schedule, count = self.filters + self.drawers, self.schedule, 2 * self.count
+        layout = lay_out_reversibly(steppers, count, schedule.bins, schedule.segments)
+        inputs = steppers, schedule, self.key, threshold, borders
+        with progress_bar(count, False) as bar:
+            sums = fold_tiles(_direct_tile, _add, inputs, count, layout, bar)
+        return tuple(each.shared_by(self.count) for each in sums)
 
 
 def _add(first: Any, second: Any) -> Any:
@@ -86,25 +85,21 @@ def _add(first: Any, second: Any) -> Any:
 def _direct_tile(
     inputs: tuple, trajectories: Count, counted: Array, tuned: bool
 ) -> tuple[Histogram, Histogram]:
-    steppers, schedule, key, truth, threshold, borders = inputs
+    """Even trajectories follow h0 and odd ones h1. Weights are against the sum of both laws."""
+    steppers, schedule, key, threshold, borders = inputs
 
     def observe(tracks: Tracks, edge: Array) -> Cloud:
-        rival, own, drawn = (tracks[k].log_likelihood for k in (0, 1, -1))
-        lead = own.minus(rival)
-        evidence, scores = (
-            jnp.where(truth == 1, lead, -lead),
-            score(jnp.stack([rival.value, own.value])),
-        )
-        # The balance heuristic: a record counts for each hypothesis by that one's share in it.
-        shares = jax.nn.log_sigmoid(held(jnp.stack([-evidence, evidence])))
-        logs = shares + held(own.minus(drawn))[None] + jnp.where(truth == 1, scores, scores[::-1])
-        return Cloud(evidence, jnp.where(counted[None], logs, -jnp.inf))
+        sums = [track.log_likelihood for track in tracks]
 
-    tracks, proposal = (
-        start_tracks(steppers, len(counted)),
-        Held(trajectory_keys(key, truth, trajectories)),
-    )
-    clouds = sweep(steppers, tracks, schedule, proposal, observe)[1]
+        def log_weight(own: LogSum) -> Array:
+            weight = -jnp.logaddexp(*(held(drawn.minus(own)) for drawn in sums[-2:]))
+            allowed = counted & (own.rounded > -jnp.inf)
+            return jnp.where(allowed, weight + score(own.value), -jnp.inf)
+
+        return Cloud(sums[1].minus(sums[0]), jnp.stack([log_weight(own) for own in sums[:2]]))
+
+    proposal = Either(trajectory_keys(key, _STREAM, trajectories), trajectories.low % 2 == 1)
+    clouds = sweep(steppers, start_tracks(steppers, len(counted)), schedule, proposal, observe)[1]
     final = jax.tree.map(lambda leaf: leaf[-1], clouds)
     return jax.vmap(_around, (0, None))(clouds, threshold), Histogram.of(final, borders)
 

@@ -43,7 +43,33 @@ class Held(AbstractProposal):
         self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
     ) -> Outcome:
         stepper, common, state = held((steppers[-1], shared[-1], states[-1]))
-        return jax.tree.map(lambda x: checkpoint_name(x, KEPT), stepper.draw(common, state, given))
+        return _kept(stepper.draw(common, state, given))
+
+
+class Either(AbstractProposal):
+    """As `Held` in the lanes that are `second`. In the others, the last stepper but one draws."""
+
+    keys: Words
+    second: Array
+
+    def block(self, steppers: Steppers, schedule: Schedule, first: Array, supplied: Any) -> Any:
+        drawers = {each.noise_shape: each for each in steppers[-2:]}
+        noise = {
+            shape: Held(self.keys).block((each,), schedule, first, None)
+            for shape, each in drawers.items()
+        }
+        return [noise[each.noise_shape] for each in steppers[-2:]]
+
+    def outcome(
+        self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
+    ) -> Outcome:
+        inputs = held((steppers[-2:], shared[-2:], states[-2:]))
+        null, rival = (each.draw(*rest) for each, *rest in zip(*inputs, given, strict=True))
+        return _kept(jax.tree.map(lambda a, b: jnp.where(self.second, b, a), null, rival))
+
+
+def _kept(outcome: Outcome) -> Outcome:
+    return jax.tree.map(lambda part: checkpoint_name(part, KEPT), outcome)
 
 
 def score(log_likelihood: Array) -> Array:

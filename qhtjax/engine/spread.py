@@ -17,6 +17,7 @@ from qhtjax.solvers.rows import Matrix
 from qhtjax.tracing import stored
 
 _FEWEST_LANES = 16
+_MOST_ENTRIES = 128  # beyond which the copies take too long to compile
 
 
 class _Entries(eqx.Module):
@@ -53,7 +54,7 @@ _tied.defjvp(lambda primals, tangents: (_tied(*primals), tangents[1]))
 def spread(stepper: AbstractStepper, lanes: int) -> AbstractStepper:
     """`stepper` for absorbing and drawing the bins of so many `lanes`."""
     stepping = stepper.elementwise() if lanes >= _FEWEST_LANES else None
-    if stepping is None:
+    if stepping is None or sum(x.size for x in jax.tree.leaves(stepping)) > _MOST_ENTRIES:
         return stepper
 
     def copy(node: Any) -> Any:

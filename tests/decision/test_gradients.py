@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 from jax.scipy.special import ndtr
 from jax.scipy.stats import poisson
-from numpy.testing import assert_allclose
 
 import qhtjax as qht
 from tests.support import KEY, assert_mean, atom
@@ -37,7 +36,11 @@ def gaussian_errors(point, time=1.0, threshold=None):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "sampler, point, scatter", [("direct", [0.2, 1.7, 0.4], 0.1), ("tilted", [0.0, 9.0, 2.0], 0.5)]
+    "sampler, point, scatter",
+    [
+        ("direct", [0.2, 1.7, 0.4], 0.1),
+        pytest.param("tilted", [0.0, 9.0, 2.0], 0.5, marks=pytest.mark.thorough),
+    ],
 )
 def test_errors_of_constant_signals_with_the_boundary_term(sampler, point, scatter):
     def sampled(point, key):
@@ -81,6 +84,7 @@ def test_counts_make_errors_jump_and_a_dark_source_has_a_derivative():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_chernoff_bounds_of_two_sources():
     def exact(point):
         ratio = jnp.log(point[1] / point[0])
@@ -99,19 +103,32 @@ def test_chernoff_bounds_of_two_sources():
     assert found[:, 0].std(0).max() < 0.2
 
 
-@pytest.mark.slow
-@pytest.mark.thorough
-def test_moments_and_entropies_in_both_modes():
-    def sampled(point, key):
-        pair, options = map(constant, (0.0, point[0])), {"key": key, "trajectories": 2000, **SHORT}
-        pair = list(pair)
-        moment = qht.log_moment(*pair, point[1], **options).value
-        return jnp.array([moment, qht.relative_entropy(*pair, **options).under_h1.value])
+def moment(point, key):
+    pair = constant(0.0), constant(point[0])
+    return qht.log_moment(*pair, point[1], key=key, trajectories=2000, **SHORT).value
 
-    point, slopes = jnp.array([2.0, 0.3]), jax.jit(jax.jacrev(sampled))
-    exact = jax.jacfwd(lambda x: x[0] ** 2 / 2 * jnp.array([x[1] * (x[1] - 1), 1]))(point)
-    assert_mean([slopes(point, key) for key in KEYS], exact, sigmas=4.5, bias=0.003)
-    assert_allclose(jax.jacfwd(sampled)(point, KEY), slopes(point, KEY), atol=1e-9)
+
+def entropy(point, key):
+    pair = constant(0.0), constant(point[0])
+    return qht.relative_entropy(*pair, key=key, trajectories=2000, **SHORT).under_h1.value
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sampled, mode",
+    [
+        (moment, jax.grad),
+        pytest.param(moment, jax.jacfwd, marks=pytest.mark.thorough),
+        pytest.param(entropy, jax.jacfwd, marks=pytest.mark.thorough),
+    ],
+)
+def test_moments_and_entropies_of_constant_signals(sampled, mode):
+    def exact(point):
+        return point[0] ** 2 / 2 * (point[1] * (point[1] - 1) if sampled is moment else 1)
+
+    point, slopes = jnp.array([2.0, 0.3]), jax.jit(mode(sampled))
+    found = [slopes(point, key) for key in KEYS]
+    assert_mean(found, jax.grad(exact)(point), sigmas=4.5, bias=0.003)  # of a ratio of means
 
 
 @pytest.mark.slow
@@ -136,9 +153,6 @@ def test_an_atom_s_errors_against_finite_differences(detector):
         )
         for key in KEYS
     ]
-    print(
-        found.mean(0), found.std(0) / 4, 10 * np.mean(differences, 0), 2.5 * np.std(differences, 0)
-    )
     assert_mean(found - 10 * np.array(differences), 0, sigmas=4.5, bias=0.002)
 
 

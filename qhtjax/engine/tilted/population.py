@@ -117,7 +117,9 @@ def run_population(
         inherited = {"states": run.states, "evidence": run.evidence, "extremes": run.extremes}
         inherited |= {"logs": logs, "shares": shares}
         return run._replace(
-            forbidden=jnp.logaddexp(run.forbidden, log_sum(run.logs, ~cloud.alive[None])),
+            forbidden=log_sum(
+                jnp.stack([run.forbidden, log_sum(run.logs, ~cloud.alive[None])], -1)
+            ),
             pending=jnp.zeros_like(run.pending),
             **jax.tree.map(lambda leaf: leaf[..., parents], inherited),
         )

@@ -4,15 +4,11 @@ If a lane follows h1 with the chance a, its bins have the density `(1 - a)p₀ +
 know their own term, so any model can be tilted, and no weight grows by more than `1/min(a, 1 - a)`.
 """
 
-from collections.abc import Sequence
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from qhtjax.engine.loop import (
-    AbstractProposal,
     LogSum,
     Schedule,
     Steppers,
@@ -21,35 +17,10 @@ from qhtjax.engine.loop import (
     close_block,
     open_block,
 )
-from qhtjax.engine.noise import Words, block_noise, coin
+from qhtjax.engine.noise import Words, coin
 from qhtjax.engine.scans import for_loop
-from qhtjax.engine.scores import score
-from qhtjax.solvers.bin_map import Outcome
+from qhtjax.engine.scores import Either, score
 from qhtjax.tracing import held
-
-
-class Either(AbstractProposal):
-    """Bins drawn by the second stepper in the lanes that are `second`, else by the first."""
-
-    keys: Words
-    second: Array
-
-    def block(self, steppers: Steppers, schedule: Schedule, first: Array, supplied: Any) -> Any:
-        # A stride may start at an odd bin, so the noise of a pair is numbered by its first bin.
-        noise = {
-            shape: block_noise(self.keys, 2 * first, schedule.block, True, shape, steppers[0].dtype)
-            for shape in dict.fromkeys(each.noise_shape for each in steppers)
-        }
-        return [noise[each.noise_shape] for each in steppers]
-
-    def outcome(
-        self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
-    ) -> Outcome:
-        null, rival = (
-            stepper.draw(*inputs)
-            for stepper, *inputs in zip(*held((steppers, shared, states)), given, strict=True)
-        )
-        return jax.tree.map(lambda a, b: jnp.where(self.second, b, a), null, rival)
 
 
 def run_stride(
@@ -71,10 +42,9 @@ def run_stride(
     def run_pair(index: Array, block: tuple) -> tuple:
         bin = first + 2 * index
         bins = jnp.minimum(bin + jnp.arange(2, dtype=jnp.int32), stop - 1)
-        inputs = (
-            [each.prepare(bins) for each in steppers],
-            proposal.block(steppers, pair, bin, None),
-        )
+        # A stride may start at an odd bin, so the noise of a pair is numbered by its first bin.
+        noise = proposal.block(steppers, pair, 2 * bin, None)
+        inputs = [each.prepare(bins) for each in steppers], noise
 
         def run_bin(offset: Array, block: tuple) -> tuple:
             shared, noise = jax.tree.map(lambda leaf: leaf[offset], inputs)
