@@ -133,11 +133,15 @@ def test_moments_and_entropies_of_constant_signals(sampled, mode):
 
 @pytest.mark.slow
 @pytest.mark.thorough
-@pytest.mark.parametrize("detector", [qht.Homodyne, qht.Counter])
-def test_an_atom_s_errors_against_finite_differences(detector):
+@pytest.mark.parametrize(
+    "detector, dt, bias", [(qht.Homodyne, 0.1, 0.002), (qht.Counter, 0.02, 0.01)]
+)
+def test_an_atom_s_errors_against_finite_differences(detector, dt, bias):
+    """Each bin of a lone click makes the errors jump by about dt/20, which the differences see."""
+
     def errors(point, key, trajectories):
         pair = [atom(omega, point[1], detector) for omega in (1.0, point[0])]
-        options = {"dt": 0.1, "duration": 6, "solver": qht.Splitting(max_counts=6)}
+        options = {"dt": dt, "duration": 6, "solver": qht.Splitting(max_counts=4)}
         found = qht.error_probabilities(*pair, key=key, trajectories=trajectories, **options)
         return jnp.array([found.false_alarm.value, found.miss.value, found.bayes_error.value])
 
@@ -153,7 +157,7 @@ def test_an_atom_s_errors_against_finite_differences(detector):
         )
         for key in KEYS
     ]
-    assert_mean(found - 10 * np.array(differences), 0, sigmas=4.5, bias=0.002)
+    assert_mean(found - 10 * np.array(differences), 0, sigmas=4.5, bias=bias)
 
 
 def errors(signal, **options):
