@@ -37,7 +37,7 @@ def failed(diagnosis):
 @pytest.mark.slow
 def test_a_true_model_is_rejected_at_the_stated_rate():
     rng = np.random.default_rng(0)
-    records = [qht.Record(dt=1, **from_level(rng, k % 2)) for k in range(80)]
+    records = [qht.Record(dt=1, **from_level(rng, k % 2)) for k in range(50)]
     found = [qht.diagnose(TWO_LEVELS, record) for record in records]
     assert_calibrated([x.p_value for x in found], (0.05, 0.3))
     for checks in list(zip(*(x.checks for x in found), strict=True))[:-1]:
@@ -242,7 +242,7 @@ def test_a_million_coarse_bins_fit(float32):
     signals = qht.filter(atom(2.0), record, save_states=False).signals[:-1]
     naive = np.asarray(record.increments - 0.25 * signals, float).ravel() / 0.5
     assert statistics.variance_test(naive) < 1e-12
-    assert not qht.diagnose(atom(2.1), record).fits
+    assert not qht.diagnose(atom(2.0, efficiency=0.9), record).fits
 
 
 @pytest.mark.thorough

@@ -39,12 +39,11 @@ def diagnose(
         key: The test draws random numbers. By default they are seeded by the record itself, so
             one record always gets one answer.
 
-    >>> import jax, qhtjax as qht
-    >>> steady, blinking = qht.scenarios.blinking_emitter()
-    >>> record = qht.simulate(blinking, key=jax.random.key(0), dt=1e-6, duration=2e-3).record
-    >>> result = qht.diagnose(steady, record)
-    >>> result.fits, result.check("variance").value > 1.5
-    (False, True)
+    >>> import qhtjax as qht
+    >>> steady = qht.MarkovModel(rates=[[0]], initial=[1], click_rates=[1])
+    >>> result = qht.diagnose(steady, qht.Record(dt=1, counts=[0, 0, 0, 4] * 250))
+    >>> result.fits, round(result.check("rate").value), round(result.check("variance").value)
+    (False, 1, 3)
     """
     if not is_concrete(model, record, key) or is_staging():
         raise ValueError("`diagnose` runs on the host. Call it outside `jit`, `vmap` and `grad`.")
