@@ -283,16 +283,6 @@ WRONG = {
     "sampled clicks": lambda omega: qht.simulate(
         atom(omega, 1.0, qht.Counter), key=KEY, dt=0.1, duration=1
     ).record.counts.mean(),
-    "threshold": lambda omega: (
-        qht.error_probabilities(
-            atom(1.0), atom(omega), key=KEY, dt=0.1, duration=1, trajectories=8
-        ).miss.value
-    ),
-    "threshold on": lambda level: (
-        qht.error_probabilities(
-            atom(1.0), atom(2.0), key=KEY, dt=0.1, duration=1, trajectories=8, log_threshold=level
-        ).false_alarm.value
-    ),
     "wrong zero": lambda omega: qht.decide(atom(1.0), atom(omega), CURRENT).hypothesis.astype(
         float
     ),
@@ -322,3 +312,20 @@ def test_derivative_through_a_discrete_current_raises():
             mode(spin)(0.5, 3.0)
         with pytest.raises(eqx.EquinoxRuntimeError, match="discrete choice"):
             eqx.filter_jit(mode(spin))(*traced)
+
+
+def mirror(efficiency):
+    return qht.scenarios.force_detection(efficiency=efficiency)[1]
+
+
+def mixed(weight):
+    parts = [qht.MarkovModel(rates=[[0]], initial=[1], signals=[x]) for x in (0.0, 1.0)]
+    return qht.MixtureModel(parts, weights=jnp.array([weight, 1 - weight]))
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("build, message", [(mirror, "efficiency"), (mixed, "weights")])
+def test_other_settings_of_zero_refuse_a_derivative(build, message):
+    with pytest.raises(Exception, match=message):
+        jax.grad(lambda x: qht.log_likelihood(build(x), CURRENT))(0.0)

@@ -19,6 +19,7 @@ from qhtjax.models.gaussian.system import (
     is_covariance,
 )
 from qhtjax.models.modulated import as_array
+from qhtjax.solvers.generator import above_zero, amplitude_of
 from qhtjax.status import Status, enforce, flag
 from qhtjax.tracing import array_module, complex_dtype, full_precision
 
@@ -94,7 +95,8 @@ def _currents(kinds: tuple[type[AbstractCurrentDetector], ...], jumps: Any, *set
     xp, remaining, vectors = array_module(jumps, settings), iter(settings), []
     for kind, jump in zip(kinds, jumps, strict=False):
         efficiency, *others = (xp.asarray(next(remaining)) for _ in kind.setting_names)
-        root = xp.sqrt(enforce(efficiency, efficiency_status(efficiency))).astype(jump.dtype)
+        checked = above_zero(enforce(efficiency, efficiency_status(efficiency)))
+        root = amplitude_of(checked).astype(jump.dtype)
         vectors += [
             root * x * jump for x in kind.amplitudes(*(x.astype(jump.dtype) for x in others))
         ]

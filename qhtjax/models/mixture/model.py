@@ -16,10 +16,16 @@ from qhtjax.models.interface import (
     controllers_status,
 )
 from qhtjax.models.mixture.stepper import Memory, MixtureStepper
+from qhtjax.solvers.generator import above_zero
 from qhtjax.status import Status, enforce, flag, python_integer, worst
 from qhtjax.tracing import array_module, as_inexact, is_concrete
 
 MOST_MODELS = 4096
+
+_NO_DERIVATIVE = (
+    "A mixture keeps the logs of its `weights`, so it has no derivative where one is 0. Keep them "
+    "above 0, or out of what is differentiated."
+)
 
 
 class MixtureModel(AbstractModel):
@@ -146,7 +152,7 @@ class MixtureModel(AbstractModel):
             part if part.max_counts == most else model.plan(clock, max_counts=most, **options)
             for model, part in zip(self.models, parts, strict=True)
         ]
-        weights = (self.weights / self.weights.sum()).astype(dtype)
+        weights = above_zero(self.weights / self.weights.sum(), _NO_DERIVATIVE).astype(dtype)
         return MixtureStepper.of(parts, weights, self.status(), draws)
 
 
