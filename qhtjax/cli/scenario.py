@@ -37,8 +37,12 @@ class Scenario:
             each for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)
         ]
 
-    def add_arguments(self, parser: argparse.ArgumentParser) -> None:
-        """One option for each parameter, with its line of the docstring as help."""
+    def add_arguments(self, parser: argparse.ArgumentParser) -> list[str]:
+        """One option for each parameter, with its line of the docstring as help.
+
+        Returns the names that the command has too. Those become `--scenario-NAME`.
+        """
+        taken = []
         group = parser.add_argument_group("parameters of the scenario")
         notes = dict(re.findall(r"^ +(\w+): (.+)$", self.build.__doc__ or "", re.MULTILINE))
         for parameter in self._parameters:
@@ -49,19 +53,14 @@ class Scenario:
             if not isinstance(default, bool):
                 convert = str if isinstance(default, str) else int_or_float
                 kind = {"type": convert, "metavar": "VALUE"}
+            kind |= {"dest": f"scenario.{name}", "default": default, "required": required}
+            flag, kind["help"] = name.replace("_", "-"), note.replace("%", "%%")
             try:
-                group.add_argument(
-                    f"--{name.replace('_', '-')}",
-                    dest=f"scenario.{name}",
-                    default=default,
-                    required=required,
-                    help=note.replace("%", "%%"),
-                    **kind,
-                )
+                group.add_argument(f"--{flag}", **kind)
             except argparse.ArgumentError:
-                raise ValueError(
-                    f"Rename the parameter `{name}`: the command has that option."
-                ) from None
+                group.add_argument(f"--scenario-{flag}", **kind)
+                taken.append(flag)
+        return taken
 
     def hypotheses(self, options: argparse.Namespace) -> tuple[AbstractModel, AbstractModel]:
         models = list(self.all_hypotheses(options).values())
@@ -162,6 +161,7 @@ def int_or_float(text: str) -> float:
 _BUILT_IN = {
     "rabi-frequency": Scenario(scenarios.rabi_frequency, dt=0.05, duration=20.0),
     "blinking-emitter": Scenario(scenarios.blinking_emitter, dt=1e-6, duration=4e-5),
+    "antibunching": Scenario(scenarios.antibunching, dt=1e-8, duration=1e-5),
     "force-detection": Scenario(scenarios.force_detection, dt=0.1, duration=10.0),
     "magnetometer": Scenario(scenarios.magnetometer, dt=0.02, duration=20.0, trajectories=4000),
     "energy-quantization": Scenario(scenarios.energy_quantization, dt=0.025, duration=5.0),
