@@ -318,14 +318,14 @@ def mirror(efficiency):
     return qht.scenarios.force_detection(efficiency=efficiency)[1]
 
 
-def mixed(weight):
+def blend(weight):
     parts = [qht.MarkovModel(rates=[[0]], initial=[1], signals=[x]) for x in (0.0, 1.0)]
     return qht.MixtureModel(parts, weights=jnp.array([weight, 1 - weight]))
 
 
 @pytest.mark.slow
 @pytest.mark.thorough
-@pytest.mark.parametrize("build, message", [(mirror, "efficiency"), (mixed, "weights")])
+@pytest.mark.parametrize("build, message", [(mirror, "efficiency"), (blend, "weights")])
 def test_other_settings_of_zero_refuse_a_derivative(build, message):
     with pytest.raises(Exception, match=message):
         jax.grad(lambda x: qht.log_likelihood(build(x), CURRENT))(0.0)
