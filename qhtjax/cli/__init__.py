@@ -7,6 +7,9 @@ import sys
 from collections.abc import Sequence
 from typing import NoReturn
 
+import jax
+import numpy as np
+
 from qhtjax.cli import (
     bounds,
     confusion,
@@ -43,17 +46,30 @@ def main(arguments: Sequence[str] | None = None) -> int:
         # The scenario comes straight after the command, and brings options of its own.
         named = len(arguments) > 1 and arguments[0] in _COMMANDS and arguments[1][:1] != "-"
         chosen = scenario.find(arguments[1]) if named else None
-        options = _parser(chosen).parse_args(arguments)
+        options = _options(chosen, arguments)
         if chosen is None:
             parser.error("give SCENARIO straight after the command, before any option")
-        print(_COMMANDS[options.command].run(chosen, options))
-    except (ValueError, OSError, MemoryError) as error:
+        with np.errstate(all="ignore"):  # what overflows is refused, in one line
+            print(_COMMANDS[options.command].run(chosen, options))
+    except (ValueError, OverflowError, OSError, MemoryError, jax.errors.JaxRuntimeError) as error:
         message = " ".join(str(error).split()) or "Out of memory."
         print(f"qhtjax: error: {message}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:
         return 130
     return 0
+
+
+def _options(chosen: scenario.Scenario | None, arguments: list[str]) -> argparse.Namespace:
+    """An option that the scenario and the command both have must say whose it is."""
+    options = _parser(chosen).parse_args([re.sub("^--command-", "--", x) for x in arguments])
+    for name in getattr(options, "shared_names", ()):
+        if any(each.split("=")[0] == f"--{name}" for each in arguments):
+            raise ValueError(
+                f"The scenario and the command both have --{name}. Write --scenario-{name} or "
+                f"--command-{name}."
+            )
+    return options
 
 
 class _Parser(argparse.ArgumentParser):
@@ -77,5 +93,5 @@ def _parser(chosen: scenario.Scenario | None = None) -> argparse.ArgumentParser:
         scenario.add_unknown(command)
         command.add_argument("--json", action="store_true", help="print JSON")
         if chosen is not None:
-            chosen.add_arguments(command)
+            command.set_defaults(shared_names=chosen.add_arguments(command))
     return parser
