@@ -305,6 +305,15 @@ def test_float32_at_rates_of_1e9_agrees_with_float64(kind, detector):
 
 
 @thorough
+def test_a_strong_qubit_keeps_its_accuracy_in_float32(float32):
+    detector = {"bandwidths": 1.0, "white_noise": 0.3}
+    chain = qht.DetectedModel(telegraph(2.5), order=9, **detector)
+    qubit = qht.DetectedModel(quantum_telegraph(2.5), **detector)
+    ratios = qht.log_likelihood_ratio(chain, qubit, draw(chain, dt=0.02, bins=400))
+    np.testing.assert_allclose(ratios, 0, atol=0.02)
+
+
+@thorough
 def test_errors_of_two_levels_are_those_of_the_matched_filter():
     pair = [
         qht.DetectedModel(

@@ -165,11 +165,14 @@ class MomentStepper(AbstractDetectedStepper):
     def _branches(self, signal: Signal, belief: Belief) -> tuple[Array, Normal, Array]:
         """Their vectors, their common law of `(r, z')`, and each one's shift in units of that."""
         (memory, points), (carry, pulse, noise, *_) = self.stencils, self.tables
-        vectors = jnp.tensordot(memory.weights, belief.moments, 1)
+        stretches = memory.stretches(self._trace(belief.moments))
+        shrunk = belief.moments * memory.monomials(1 / stretches)[:, None]
+        vectors = jnp.tensordot(memory.weights, shrunk, 1)
         vectors = jnp.einsum("jst,itl->ijsl", signal.maps, vectors)
         added = Normal((pulse @ signal.centre)[:, None], noise[..., None])
         law = belief.detector.through(carry, added)
-        remembered = jnp.einsum("anl,ni->ail", apply(carry, belief.detector.root), memory.points)
+        axes = apply(carry, belief.detector.root) * stretches[None]
+        remembered = jnp.einsum("anl,ni->ail", axes, memory.points)
         scale = law.root[:, :, None]
         fresh = solve(scale, (pulse @ points.points)[..., None])
         return vectors, law, solve(scale, remembered)[:, :, None] + fresh[:, None]

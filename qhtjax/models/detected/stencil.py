@@ -10,6 +10,8 @@ import numpy as np
 from jax import Array
 from numpy.polynomial import hermite_e
 
+_COVER = 0.7  # of the points' range, which moments may fill before it is stretched
+
 
 class Stencil(NamedTuple):
     """Its arrays are NumPy constants.
@@ -36,6 +38,16 @@ class Stencil(NamedTuple):
         for row, powers in zip(table, self.powers.T, strict=True):
             result = result * row[powers]
         return result
+
+    def stretches(self, moments: Array) -> Array:
+        """For each variable and lane, a factor from 1 up on the points, to cover these `moments`.
+
+        Points that fall short have huge weights of both signs, whose rounding spoils their sum.
+        """
+        even = int(self.powers.max(initial=2)) // 2 * 2
+        alone = (self.powers == even) & (self.powers.sum(1, keepdims=True) == even)
+        reach = _COVER * abs(self.points).max(initial=1e-3).item()
+        return (1 + abs(moments[alone.argmax(0).astype(np.int32)]) / reach**even) ** (1 / even)
 
 
 def stencil(variables: int, degree: int, dtype: Any) -> Stencil:
