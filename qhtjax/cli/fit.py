@@ -119,7 +119,7 @@ def _hypothesis(choice: str | None, hypotheses: Any, free: dict[str, float]) -> 
         if len(dependent) == 1:
             return dependent[0]
     if choice in models or (choice := f"h{choice}") in models:
-        return choice
+        return str(choice)
     raise ValueError(f"Give --hypothesis, the one to fit: {', '.join(models)}.")
 
 

@@ -1,5 +1,6 @@
 """How much one record tells about the parameters of its model."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -161,9 +162,13 @@ def _changes(function: Callable, layout: Layout) -> Callable[[np.ndarray], np.nd
 
 def _steps(form: Callable[[np.ndarray], Any], layout: Layout) -> np.ndarray:
     """For each parameter, a step δ for which `form`, which is δᵀIδ, is small but well resolved."""
+
+    def along(axis: np.ndarray, length: float) -> float:
+        return -form(abs(length) * axis) / 2
+
     steps = first_guess(layout.vector)
     for k, axis in enumerate(np.eye(len(steps))):
-        step = find_step(lambda length, axis=axis: -form(abs(length) * axis) / 2, 0.0, steps[k])
+        step = find_step(functools.partial(along, axis), 0.0, steps[k])
         if np.isnan(step.bend):
             raise ValueError(f"The model refuses any change of `{layout.names[k]}` that matters.")
         steps[k] = _SHRINK * step.length if step.bend else steps[k]

@@ -181,7 +181,7 @@ def pulsed(omega):
 @pytest.mark.thorough
 @pytest.mark.parametrize("build", [lambda omega: atom(omega, phase=np.pi / 2), pulsed])
 def test_the_solver_grows_when_the_search_needs_sub_steps(build, float32):
-    sampling = {"key": KEY, "dt": 0.25, "duration": 4, "trajectories": 64}
+    sampling = {"key": KEY, "dt": 0.25, "duration": 1, "trajectories": 256}
     record = qht.simulate(build(4.0), **sampling).record
     with pytest.raises(ValueError, match="too coarse"):
         qht.log_likelihood(build(4.0), record, solver=qht.Splitting(substeps=1))

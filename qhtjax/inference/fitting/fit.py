@@ -140,7 +140,7 @@ def _box(likelihood: Likelihood, low: np.ndarray, high: np.ndarray) -> Box:
 
     likelihood.cases(start)  # a fault at the start is the user's to see
     entries = np.arange(len(start))
-    for k in np.flatnonzero((low < high) & (start >= 0)):
+    for k in np.flatnonzero((low < high) & (start >= 0)).tolist():
         if low[k] < 0 and not accepts(k, -1e-9 * (start[k] or 1)):
             low[k] = 0
         if start[k] <= 1 < high[k] and not accepts(k, 1 + 1e-9) and accepts(k, 1 - 1e-9):
