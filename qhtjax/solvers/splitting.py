@@ -70,7 +70,9 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
     def resolve(self, survey: Survey | None, structure: Structure, dtype: Any) -> "Splitting":
         steps, jump = self.steps, self._jump
         if survey is not None:
-            needed = math.ceil(math.sqrt((survey.error + survey.variation) / self.tolerance))
+            if not math.isfinite(error := survey.error + survey.variation):
+                raise ValueError(Status.TOO_STIFF.message)
+            needed = math.ceil(math.sqrt(error / self.tolerance))
             steps = self.substeps or max(1, needed)
             jump = min(2, round(float(survey.jump) / math.sqrt(steps))) if steps > 1 else 0
         if steps > 1:

@@ -27,3 +27,8 @@ def test_an_overflow_gives_one_line(tmp_path, monkeypatch, capsys):
     line = "decide qubit-readout a.csv --dt 1 --values samples --gain 1e-320"
     assert main(line.split()) == 2
     assert capsys.readouterr().err.count("\n") == 1
+
+
+def test_a_rate_that_overflows_points_to_the_units(capsys):
+    assert main(["errors", "rabi-frequency", "--omega1", "1e29"]) == 2
+    assert "one unit of time" in capsys.readouterr().err
