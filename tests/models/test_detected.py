@@ -204,9 +204,14 @@ def test_the_two_filters_converge_to_each_other():
 @thorough
 def test_white_noise_is_a_loss_of_efficiency():
     record, scale = draw(atom(2.0, 0.5)), 0.5**0.5
-    for ideal, lossy in [(atom(2.0), atom(2.0, 0.5)), (telegraph(), telegraph(2 * scale))]:
-        noisy = qht.DetectedModel(ideal, gain=scale, white_noise=0.5)
-        np.testing.assert_allclose(qht.log_likelihood_ratio(lossy, noisy, record), 0, atol=0.01)
+    for ideal, lossy in [
+        (atom(2.0), atom(2.0, 0.5)),
+        (telegraph(), telegraph(2 * scale)),
+        (cavities(2)[0], cavities(2, lambda x: qht.Homodyne(x, efficiency=0.5))[0]),
+    ]:
+        noisy = qht.stream(qht.DetectedModel(ideal, gain=scale, white_noise=0.5), dt=DT)
+        found = noisy.update(noisy.init(), record).log_likelihood
+        np.testing.assert_allclose(found, qht.log_likelihood(lossy, record), atol=0.01)
 
 
 @thorough

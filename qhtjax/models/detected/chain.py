@@ -45,10 +45,15 @@ class Chain(NamedTuple):
 
     @classmethod
     @full_precision
-    def of(cls, settings: Settings) -> "Chain":
-        """Each current has a variable for each pole of its response, then one for each colour."""
+    def of(cls, settings: Settings, rate: Any) -> "Chain":
+        """Each current has a variable for each pole of its response, then one for each colour.
+
+        If it has neither, it gets an unseen one with this `rate`, so that no state is empty.
+        """
         xp, dtype = array_module(settings), settings.gain.dtype
         poles, colours, widths, gain, white = map(xp.asarray, settings)
+        if not poles.size + colours.size:
+            colours, widths = (np.full((len(gain), 1), x, dtype) for x in (0, rate))
         (currents, length), rates = poles.shape, xp.concatenate([poles, widths], 1)
         places = np.arange(rates.shape[1])
         first, last, coloured = (
@@ -73,7 +78,7 @@ class Chain(NamedTuple):
             direct=xp.diag(direct),
             floor=direct**2 + white,
             response=by_current((1 - coloured) / roots).T,
-            covariance=stationary(dynamics, noise + intake @ intake.T) if rates.size else noise,
+            covariance=stationary(dynamics, noise + intake @ intake.T),
         )
 
     def after(self, ideal: LinearSystem) -> LinearSystem:

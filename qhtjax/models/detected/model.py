@@ -30,7 +30,7 @@ MOST_NUMBERS = 1024  # in the state of another model
 MOST_MOMENTS = 512
 MOST_ORDER = 32
 
-_ORDERS = {1: 10, 2: 8, 3: 5, 4: 4}  # of the moments by default, for so many variables
+_ORDERS = {0: 2, 1: 10, 2: 8, 3: 5, 4: 4}  # of the moments by default, for so many terms
 
 
 class DetectedModel(AbstractModel):
@@ -91,7 +91,7 @@ class DetectedModel(AbstractModel):
         self.noise_bandwidths = _setting(noise_bandwidths, "noise_bandwidths", currents, 2)
         self.gain = _setting(gain, "gain", currents, 1)
         self.white_noise = _setting(white_noise, "white_noise", currents, 1)
-        usual = 1 if isinstance(model, MarkovModel) else _ORDERS.get(self._variables, 3)
+        usual = 1 if isinstance(model, MarkovModel) else _ORDERS.get(self._terms, 3)
         self.order = usual if order is None else python_integer(order, "order")
 
     def __check_init__(self) -> None:
@@ -140,8 +140,12 @@ class DetectedModel(AbstractModel):
         return self.model.dtype
 
     @property
-    def _variables(self) -> int:
+    def _terms(self) -> int:
         return self.channels[0] * (self.bandwidths.shape[-1] + self.coloured_noise.shape[-1])
+
+    @property
+    def _variables(self) -> int:
+        return self._terms or self.channels[0]
 
     @property
     def _moments(self) -> int:
@@ -161,7 +165,7 @@ class DetectedModel(AbstractModel):
     def initial_memory(self) -> Any:
         model, variables, dtype = self.model, self._variables, self.dtype
         if isinstance(model, GaussianModel):
-            return self._first_gaussian(Chain.of(self._settings(dtype)), 0.0)
+            return self._first_gaussian(Chain.of(self._settings(dtype), 1.0), 0.0)
         belief: Any
         if isinstance(model, MarkovModel):
             belief = jumps.Belief.blank(variables, self.order, len(model.initial), dtype)
@@ -187,7 +191,7 @@ class DetectedModel(AbstractModel):
         if solver is not None and not isinstance(solver, AbstractBinSolver):
             raise ValueError("A `qht.DetectedModel` takes no diffrax solver. Use the default one.")
         model, settings, dt = self.model, self._settings(dtype), np.asarray(clock.dt, dtype)
-        chain = Chain.of(settings)
+        chain = Chain.of(settings, 1 / dt)
         stiff = (abs(chain.dynamics) * dt > LARGEST_NORM).any()
         status = worst(_status(settings), flag(Status.TOO_STIFF, stiff))
         if isinstance(model, GaussianModel):

@@ -65,7 +65,7 @@ def triangular(rows: Array, weights: Any = 1.0, axes: tuple[int, ...] = (0,)) ->
         rows = rows[1:] - products[1:] / products[:1] * rows[:1]
         column = (products / jnp.sqrt(products[:1])).squeeze(later)
         columns.append(jnp.pad(column, [(done, 0)] + [(0, 0)] * (column.ndim - 1)))
-    return jnp.stack(columns, 1) if size else rows.sum(later)[:, None][:, :0]
+    return jnp.stack(columns, 1)
 
 
 def solve(root: Array, values: Array) -> Array:

@@ -32,7 +32,7 @@ class Stencil(NamedTuple):
     def monomials(self, values: Array) -> Array:
         """`(variables, ...)` values to `(moments, ...)`."""
         rising = [jnp.ones_like(values)]
-        for _ in range(self.powers.max(initial=0)):
+        for _ in range(self.powers.max()):
             rising.append(rising[-1] * values)
         table, result = jnp.stack(rising, 1), jnp.ones((1, *values.shape[1:]), values.dtype)
         for row, powers in zip(table, self.powers.T, strict=True):
@@ -44,9 +44,9 @@ class Stencil(NamedTuple):
 
         Points that fall short have huge weights of both signs, whose rounding spoils their sum.
         """
-        even = int(self.powers.max(initial=2)) // 2 * 2
+        even = int(self.powers.max()) // 2 * 2
         alone = (self.powers == even) & (self.powers.sum(1, keepdims=True) == even)
-        reach = _COVER * abs(self.points).max(initial=1e-3).item()
+        reach = _COVER * abs(self.points).max().item()
         return (1 + abs(moments[alone.argmax(0).astype(np.int32)]) / reach**even) ** (1 / even)
 
 
