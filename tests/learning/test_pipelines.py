@@ -121,21 +121,34 @@ def test_training_reaches_the_layers_on_both_sides_of_a_filter_and_the_model_in_
     np.testing.assert_array_less(abs(np.array(found) - [0.3, 0.5, 1, 0]), [0.08, 0.04, 0.08, 0.08])
 
 
+def unknown_signal():
+    """A NumPyro model. The posterior has the precision 1 + T = 5, and the mean Y/5 = 3.2/5."""
+    import numpyro
+
+    record = qht.Record(dt=0.25, increments=np.full((2, 8, 1), 0.2))
+    signal = numpyro.sample("signal", numpyro.distributions.Normal(0.0, 1.0))
+    numpyro.factor("record", qht.log_likelihood(level(signal), record, throw=False))
+
+
 @pytest.mark.slow
+def test_numpyro_differentiates_the_likelihood():
+    numpyro = pytest.importorskip("numpyro")
+
+    def density(signal):
+        return numpyro.infer.util.log_density(unknown_signal, (), {}, {"signal": signal})[0]
+
+    assert jax.jit(jax.grad(density))(0.3) == pytest.approx(3.2 - 5 * 0.3)
+
+
+@pytest.mark.thorough
 def test_nuts_samples_the_posterior_that_conjugacy_gives():
     numpyro = pytest.importorskip("numpyro")
-    record = qht.Record(dt=0.25, increments=np.full((2, 8, 1), 0.2))
-
-    def model():
-        signal = numpyro.sample("signal", numpyro.distributions.Normal(0.0, 1.0))
-        numpyro.factor("record", qht.log_likelihood(level(signal), record, throw=False))
-
-    kernel = numpyro.infer.NUTS(model)
+    kernel = numpyro.infer.NUTS(unknown_signal)
     chain = numpyro.infer.MCMC(kernel, num_warmup=100, num_samples=1000, progress_bar=False)
     with jax.numpy_dtype_promotion("standard"):  # NumPyro's own code needs it
         chain.run(KEY)
     samples = np.asarray(chain.get_samples()["signal"])
     effective = numpyro.diagnostics.effective_sample_size(samples[None])
-    scores = (samples - 3.2 / 5) * 5**0.5  # the precision is 1 + T, and the mean Y/(1 + T)
+    scores = (samples - 3.2 / 5) * 5**0.5
     assert abs(scores.mean()) < 4 / effective**0.5
     assert abs(scores.var() - 1) < 4 * (2 / effective) ** 0.5
