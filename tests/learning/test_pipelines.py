@@ -44,11 +44,15 @@ def test_labels_and_exact_answers_belong_to_their_records():
     resumed = next(data.starting_at(57))
     assert eqx.tree_equal(resumed, batches[57])
     assert not eqx.tree_equal(data[2**32 + 57], resumed)
-    traced = jax.jit(lambda index: data[index])(57)
-    assert eqx.tree_equal(traced, resumed, rtol=1e-10, atol=1e-12)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_traced_index_gives_the_same_batch():
+    data = qht.labelled_records(level(-0.5), level(1.0), priors=[0.7, 0.3], **RUN)
+    assert eqx.tree_equal(jax.jit(lambda n: data[n])(57), data[57], rtol=1e-10, atol=1e-12)
+
+
+@pytest.mark.thorough
 def test_many_hypotheses_of_counts_get_their_posteriors():
     rates, priors = np.array([0.5, 1.0, 3.0]), np.array([0.25, 0.0, 0.75])
     lamps = [qht.MarkovModel(rates=[[0]], initial=[1], click_rates=[[x]]) for x in rates]

@@ -41,7 +41,7 @@ def means(counts):
     return DT * np.stack(np.broadcast_arrays(1.25 * clicked, second), -1)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_counts_are_drawn_and_weighed_as_poisson_counts():
     record = qht.simulate(beam(), key=KEY, dt=DT, duration=1, trajectories=4000).record
     counts = np.array(record.counts)
