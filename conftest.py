@@ -1,14 +1,19 @@
 """Settings for the tests and for the examples in docstrings."""
 
+import gc
 import os
 
-import jax
-import pytest
+os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, one on each core
 
-# The tests spend their time compiling, which XLA's older CPU emitters do a third faster.
-# Set `XLA_FLAGS=` to test with the default ones.
-if jax.__version_info__ < (0, 11):
-    os.environ.setdefault("XLA_FLAGS", "--xla_cpu_use_fusion_emitters=false")
+import jax  # noqa: E402
+import pytest  # noqa: E402
+
+# The tests spend their time tracing and compiling, which these settings make about twice as fast.
+# Set `XLA_FLAGS=` to test with XLA's default CPU emitters.
+_OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
+os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1" + _OLDER_EMITTERS)
+jax.config.update("jax_traceback_in_locations_limit", 0)
+gc.set_threshold(100_000, 20, 100)
 
 jax.config.update("jax_enable_x64", True)
 jax.config.update("jax_num_cpu_devices", 2)
@@ -21,6 +26,20 @@ def float32():
     """JAX's default precision, which most users run."""
     with jax.enable_x64(False):
         yield
+
+
+@pytest.fixture
+def defaults(float32):
+    """JAX as users find it."""
+    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
+        yield
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _share_compiled_code(tmp_path_factory):
+    if not jax.config.jax_compilation_cache_dir:
+        jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -7,7 +7,6 @@ the measured record that it "needs".
 import json
 from pathlib import Path
 
-import jax
 import pytest
 
 ROOT = Path(__file__).parents[1]
@@ -15,7 +14,7 @@ ROOT = Path(__file__).parents[1]
 
 @pytest.mark.slow
 @pytest.mark.parametrize("path", sorted(ROOT.glob("notebooks/*.ipynb")), ids=lambda path: path.stem)
-def test_the_notebook_runs(path, float32, capsys, monkeypatch):
+def test_the_notebook_runs(path, defaults, capsys, monkeypatch):
     pyplot = pytest.importorskip("matplotlib.pyplot")
     pyplot.switch_backend("agg")
     notebook = json.loads(path.read_text("utf-8"))
@@ -30,7 +29,6 @@ def test_the_notebook_runs(path, float32, capsys, monkeypatch):
     for old, new in test["replace"].items():
         assert old in code
         code = code.replace(old, new)
-    with jax.numpy_dtype_promotion("standard"), jax.numpy_rank_promotion("allow"):
-        exec(code, {})
+    exec(code, {})
     pyplot.close("all")
     assert test["prints"] in capsys.readouterr().out
