@@ -103,14 +103,14 @@ class _Trend:
     def __init__(self, steps: int) -> None:
         self._span, self._steps = max(steps // 4, 1), steps
         self._early: Any = 0.0
-        self._late: list[np.ndarray] = []
+        self._late: list[Any] = []
 
     def add(self, index: int, slope: Any) -> None:
         shares = [np.asarray(x).astype(complex) / self._span for x in jax.tree.leaves(slope)]
         if index < self._span:
             self._early += np.array([np.linalg.norm(x) for x in shares])
         if index >= self._steps - self._span:
-            self._late = [sum(x) for x in itertools.zip_longest(shares, self._late, fillvalue=0)]
+            self._late = [a + b for a, b in itertools.zip_longest(shares, self._late, fillvalue=0)]
 
     @property
     def persists(self) -> bool:

@@ -141,9 +141,9 @@ def _value(node: Node, arrays: Sequence[np.ndarray]) -> Any:
         return node["value"] == "True"
     if node["type"] != "array":
         return _SCALARS[node["type"]](node["value"])
-    array = arrays[node["index"]].view(jnp.dtype(node["dtype"]))  # .npy forgets bfloat16
+    array: Any = arrays[node["index"]].view(jnp.dtype(node["dtype"]))  # .npy forgets bfloat16
     if node["kind"] == "key":
-        array = jax.random.wrap_key_data(array, impl=node["generator"])  # type: ignore[assignment]
+        array = jax.random.wrap_key_data(array, impl=node["generator"])
     if list(array.shape) != node["shape"]:
         raise ValueError("An array does not have its stated shape.")
     # Without `jax_enable_x64`, only NumPy can hold 64 bits.

@@ -124,7 +124,7 @@ def test_a_flat_objective_is_reported():
         (jnp.sin, np.ones(2), {}, "one real number"),
         (jnp.sin, 1j, {}, "one real number"),
         (jnp.sin, np.nan, {}, "must be finite"),
-        (jnp.sin, {}, {}, "parameters must hold"),
+        (jnp.sin, {}, {}, "one or more numbers"),
         (jnp.sin, 2.0, {"bounds": "unit"}, "outside its bounds"),
         (jnp.sin, 1.0, {"optimiser": optax.adam}, "one of Optax's"),
         (jnp.sin, 1.0, {"steps": 0}, "`steps`"),

@@ -69,6 +69,7 @@ def spectral_rate(strength, phase):
 
 
 @pytest.mark.thorough
+@pytest.mark.filterwarnings("ignore:[1-5] of 200 steps")  # rounding hides the rate at a few points
 def test_the_exact_rate_climbs_to_the_optimum_of_the_spectra():
     start, bounds = {"strength": 2.0, "phase": 0.0}, {"strength": (0.01, 5)}
     best = qht.design_measurement(
