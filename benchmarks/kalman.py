@@ -6,7 +6,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
-from sides import ON_GPU, over_records, report, timed
+from likelihoods import Drawn, draw, time_likelihood
+from sides import ON_GPU, over_records, report
 from workloads import KALMAN_WORKLOADS, Records
 
 import qhtjax as qht
@@ -14,29 +15,13 @@ import qhtjax as qht
 DT = 0.1
 
 
-def draw(workload: Records) -> tuple[qht.GaussianModel, qht.Record, np.ndarray]:
-    """The mirror with its random force (3 states), records of it, and their float64 likelihoods."""
-    model = qht.scenarios.force_detection()[1]
-    options = {"dt": DT, "duration": workload.bins * DT, "progress": False}
-    record = qht.simulate(
-        model, key=jax.random.key(0), trajectories=workload.records, **options
-    ).record
-    with jax.enable_x64(True):
-        return model, record, np.asarray(qht.log_likelihood(model, record, progress=False))
+def mirror(workload: Records) -> Drawn:
+    """The mirror with its random force, which has 3 states."""
+    return draw(qht.scenarios.force_detection()[1], workload, DT)
 
 
 def time_qhtjax(workload: Records) -> dict:
-    model, record, exact = draw(workload)
-
-    def run() -> jax.Array:
-        return qht.log_likelihood(model, record, progress=False)
-
-    jax.clear_caches()
-    result = timed(run, workload.records * workload.bins)
-    error = float(np.max(abs(np.asarray(run()) - exact) / abs(exact)))
-    if not error < 1e-4:
-        raise SystemExit(f"float32 is off by {error:.1e}.")
-    return result | {"how": f"float32 within {error:.0e} of float64"}
+    return time_likelihood(mirror(workload), lambda exact: 1e-4 * abs(exact))
 
 
 def time_dynamax(workload: Records) -> dict:
@@ -48,7 +33,7 @@ def time_dynamax(workload: Records) -> dict:
     from dynamax.linear_gaussian_ssm import lgssm_filter, parallel_lgssm_filter
     from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
 
-    model, record, exact = draw(workload)
+    model, record, exact = mirror(workload)
     rates, noise = model.dynamics, model.process_noise
     both = scipy.linalg.expm(DT * np.block([[rates, noise], [0 * rates, -rates.T]]))
     parts = (

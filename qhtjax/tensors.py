@@ -54,7 +54,7 @@ def to_torch(tree: Any) -> Any:
         if not eqx.is_array(leaf) or jnp.issubdtype(leaf.dtype, jax.dtypes.prng_key):
             return leaf
         if not isinstance(leaf, jax.Array):  # PyTorch takes no read-only or reversed array
-            return torch.from_dlpack(np.require(leaf, requirements=["C", "W"]))
+            return torch.from_dlpack(np.require(leaf, requirements={"C", "W"}))
         devices = sorted(leaf.devices(), key=lambda device: device.id)
         return torch.from_dlpack(jax.device_put(leaf, devices[0]) if devices[1:] else leaf)
 

@@ -38,9 +38,9 @@ class Ensemble(eqx.Module):
 
 
 class Moments(NamedTuple):
-    """Of `count` values: their mean, and the sum of their squared deviations from it."""
+    """Of so many `samples`: their mean, and the sum of their squared deviations from it."""
 
-    count: Array
+    samples: Array
     mean: Array
     squares: Array
     status: Array
@@ -50,7 +50,7 @@ class _Sums(NamedTuple):
     """`surrogate` has the derivative of the values' sum. `slopes` may hold that derivative."""
 
     moments: Moments
-    surrogate: Array | None = None
+    surrogate: Any = None
     slopes: Any = None
 
 
@@ -114,9 +114,9 @@ def _fold(run_tile: Callable, inputs: Any, count: int, layout: Layout, progress:
 
 def _merge(first: _Sums, second: _Sums) -> _Sums:
     a, b = first.moments, second.moments
-    count, gap = a.count + b.count, b.mean - a.mean
-    share = b.count / (count + (count == 0).astype(count.dtype))
-    squares = a.squares + b.squares + gap**2 * a.count * share
+    count, gap = a.samples + b.samples, b.mean - a.mean
+    share = b.samples / (count + (count == 0).astype(count.dtype))
+    squares = a.squares + b.squares + gap**2 * a.samples * share
     moments = Moments(count, a.mean + gap * share, squares, worst(a.status, b.status))
     return _Sums(moments, *jax.tree.map(lambda x, y: x + y, first[1:], second[1:]))
 
@@ -157,7 +157,7 @@ def _scores(ensemble: Ensemble, trajectories: Count, counted: Array, tuned: bool
 def _slopes(parts: tuple[Ensemble, Ensemble], *tile: Any) -> _Sums:
     def surrogate(moving: Ensemble) -> tuple[Array, _Sums]:
         sums = _scores(eqx.combine(moving, parts[1]), *tile)
-        return sums.surrogate, sums  # type: ignore[return-value]
+        return sums.surrogate, sums
 
     value, pull_back, sums = jax.vjp(surrogate, parts[0], has_aux=True)
     rows = [pull_back(row)[0] for row in jnp.eye(len(value), dtype=value.dtype)]

@@ -38,7 +38,8 @@ def linear_form(stepper: Any) -> AbstractLinearForm:
     form = DensityForm(stepper) if isinstance(stepper, QuantumStepper) else stepper.linear_form()
     if form is None:
         raise ValueError(
-            "This filter has no linear step to run backwards. Use the default `solver`."
+            "This filter has no linear step to run backwards, as a `DetectedModel` or a diffrax "
+            "`solver` has none. Use a plain model and the default `solver`."
         )
     return form
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.engine.backward import Held
+from qhtjax.engine.backward import Effects, Held
 from qhtjax.engine.batch import Recorded, Simulated, start_tracks
 from qhtjax.engine.chunks import Layout, each_chunk, lay_out, progress_bar
 from qhtjax.engine.loop import LogSum, Replay, Schedule, Track, sweep
@@ -104,7 +104,7 @@ def _draw_cells(
     backward = backward_stepper(form, schedule)
     zero, length = jnp.zeros(lanes, backward.dtype), schedule.save_every
 
-    def pick(effect: Held, state: Held, number: Any) -> tuple[Held, Array]:
+    def pick(effect: Effects, state: Held, number: Any) -> tuple[Effects, Array]:
         vectors = rows.stack(effect.vectors)
         state = jax.tree.map(jnp.transpose, state)
         weights = cell_weights(space, state, effect._replace(vectors=vectors))
@@ -114,7 +114,7 @@ def _draw_cells(
         vectors = jnp.where(owners[:, None] == cells[None], vectors, 0)
         return backward.settle(effect._replace(vectors=space.lay_out(vectors)))[0], cells
 
-    def run_segment(effect: Held, inputs: Any) -> tuple[Held, Array]:
+    def run_segment(effect: Effects, inputs: Any) -> tuple[Effects, Array]:
         number, state, outcomes = inputs
         stepper = eqx.tree_at(lambda each: each.end, backward, (number + 1) * length)
         segment = Schedule(length, length, backward.longest_block)

@@ -143,7 +143,7 @@ def _value(node: Node, arrays: Sequence[np.ndarray]) -> Any:
         return _SCALARS[node["type"]](node["value"])
     array: Any = arrays[node["index"]].view(jnp.dtype(node["dtype"]))  # .npy forgets bfloat16
     if node["kind"] == "key":
-        array = jax.random.wrap_key_data(array, impl=node["generator"])
+        array = jax.random.wrap_key_data(jnp.asarray(array), impl=node["generator"])
     if list(array.shape) != node["shape"]:
         raise ValueError("An array does not have its stated shape.")
     # Without `jax_enable_x64`, only NumPy can hold 64 bits.

@@ -289,3 +289,16 @@ def test_the_exact_fisher_information_of_a_gaussian_model():
     assert not result.standard_error.any()
     with pytest.raises(ValueError, match="`key` and `trajectories`"):
         qht.fisher_information(source, 1.0, duration=1)
+
+
+def test_a_ripple_on_the_likelihood_is_not_taken_for_its_top():
+    """Alone, the climb from 0.5 ends at 0.4987 ± 0.0017, which is 45 nats too low."""
+
+    def weak(angle):
+        turn, sizes = np.array([[0.8, 0.6], [-0.6, 0.8]]), np.array([np.cos(angle), np.sin(angle)])
+        return qht.DiscreteModel(kraus=[turn * sizes, turn * sizes[::-1]], initial=[1, 0])
+
+    record = qht.simulate(weak(0.4), key=jax.random.key(0), dt=1, duration=3000).record
+    found = qht.fit(weak, 0.5, record)
+    assert found.log_likelihood >= qht.log_likelihood(weak(0.4), record)
+    assert abs(found.parameters - 0.4) < 0.04  # the width of the hill under the ripples

@@ -160,7 +160,9 @@ def _rounded(tree: Any, dtype: np.dtype) -> Any:
     def narrow(leaf: Any) -> Any:
         if isinstance(leaf, LogSum):
             head = leaf.rounded.astype(dtype)
-            lost = np.subtract(leaf.rounded, head, np.zeros(head.shape), where=np.isfinite(head))
+            lost: Any = np.subtract(
+                leaf.rounded, head, np.zeros(head.shape), where=np.isfinite(head)
+            )
             return LogSum(head, (lost + leaf.error).astype(dtype))
         return leaf.astype({"f": dtype, "c": complex_dtype(dtype)}.get(leaf.dtype.kind, leaf.dtype))
 

@@ -34,7 +34,8 @@ def fit(
 ) -> Fit:
     """The parameters that make `record` most likely, with their standard errors.
 
-    It climbs to the nearest maximum, in float64 whatever JAX's setting, and in any units.
+    It climbs to a maximum and looks around that for a higher one, so the search is local. It works
+    in float64 whatever JAX's setting, and in any units.
 
     Args:
         build: Takes a pytree like `start`, and gives a model. It may also give

@@ -13,6 +13,9 @@ _CLOSE = 1e-3
 _BIAS = 0.2  # standard errors, that the solver's own error may leave
 _ROUND = 25  # iterations between two measurements of the shape, and 2 more for each parameter
 _LEAST_CURVATURE = 1e-3  # so that a first step along a ridge is not wild
+_DISTANCES = 3.0 * 2.0 ** np.arange(7)  # in standard errors, at which to look for a higher hill
+_CLEARLY, _HOPELESS = 1.0, 200.0  # nats above and below the summit
+_MOST_AXES = 16
 
 
 class Summit(NamedTuple):
@@ -24,7 +27,37 @@ class Summit(NamedTuple):
 
 def search(surface: Surface, point: np.ndarray, most_iterations: int) -> Summit:
     """Start from a `point` for which the solver is sized."""
-    shape, iterations = surface.shape(point, None), 0
+    summit = _nearest_summit(surface, point, 0, most_iterations)
+    while summit.shape.distance < CLOSE_ENOUGH and summit.iterations < most_iterations:
+        if (higher := _look_around(surface, summit)) is None:
+            break
+        _size_solver(surface, higher, summit.shape.scales)
+        found = _nearest_summit(surface, higher, summit.iterations + 1, most_iterations)
+        if not found.shape.value > summit.shape.value:
+            break
+        summit = found
+    return summit
+
+
+def _look_around(surface: Surface, summit: Summit) -> np.ndarray | None:
+    """A clearly higher point along an axis of the summit, which may be a ripple on a larger hill."""
+    shape, best, to_beat = summit.shape, None, summit.shape.value + _CLEARLY
+    for k in np.flatnonzero(shape.curvatures > 0)[-_MOST_AXES:]:
+        error = shape.scales * shape.axes[:, k] / np.sqrt(shape.curvatures[k])
+        for sign in (1, -1):
+            for distance in _DISTANCES:
+                point = summit.point + sign * distance * error
+                if (value := surface.value(point)) > to_beat:
+                    best, to_beat = point, value
+                if not value > shape.value - _HOPELESS:
+                    break
+    return best
+
+
+def _nearest_summit(
+    surface: Surface, point: np.ndarray, iterations: int, most_iterations: int
+) -> Summit:
+    shape = surface.shape(point, None)
     while shape.distance > _CLOSE and iterations < most_iterations:
         most = min(_ROUND + 2 * len(point), most_iterations - iterations)
         better, gain, used = _climb(surface, point, shape, most)

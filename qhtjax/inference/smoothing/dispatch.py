@@ -79,7 +79,8 @@ def smooth(
     if model.hidden_points is None:
         raise ValueError(
             f"There is no smoothed state for a `{type(model).__name__}`, because it would depend "
-            "on how what is lost is measured. Use `qht.past_probabilities` or `qht.weak_values`."
+            "on how what is lost is measured. For an ideal detector, use "
+            "`qht.past_probabilities` or `qht.weak_values`."
         )
     if unobserved is not None:
         raise ValueError(

@@ -75,7 +75,8 @@ def _arrays(
 
 def _body(path: Path, options: Options, dialect: Dialect) -> Iterator[tuple[int, list[str]]]:
     """Blocks of lines, from the first bin to the last."""
-    first, held = dialect.first_line, []
+    first = dialect.first_line
+    held: list[str] = []
     for _, lines in _lines(path, options.encoding, first - 1):
         stop = len(lines)
         while stop and SKIPPED.match(lines[stop - 1]):
