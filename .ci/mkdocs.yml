@@ -6,6 +6,7 @@ use_directory_urls: false # so that the site also opens from a folder
 hooks: [site_hooks.py]
 
 # A broken link or anchor, or a page that `nav` leaves out, fails the build.
+# `--quiet` turns that off.
 strict: true
 validation:
   omitted_files: warn
