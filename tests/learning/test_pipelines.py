@@ -121,7 +121,8 @@ def test_training_reaches_the_layers_on_both_sides_of_a_filter_and_the_model_in_
         loss, trained(start), optimiser=optimiser, steps=150
     ).parameters
     # The standard errors are about 0.02, 0.01 and 0.02. The best guess of the sign is ⟨σz⟩ itself.
-    found = [offset, coefficient, head.weight[0, 0], head.bias[0]]
+    mirrored = np.sign(coefficient)  # swapping the two levels changes no output
+    found = [offset, mirrored * coefficient, mirrored * head.weight[0, 0], head.bias[0]]
     np.testing.assert_array_less(abs(np.array(found) - [0.3, 0.5, 1, 0]), [0.08, 0.04, 0.08, 0.08])
 
 
