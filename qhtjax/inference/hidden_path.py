@@ -107,7 +107,7 @@ def _draw_cells(
     def pick(effect: Effects, state: Held, number: Any) -> tuple[Effects, Array]:
         vectors = rows.stack(effect.vectors)
         state = jax.tree.map(jnp.transpose, state)
-        weights = cell_weights(space, state, effect._replace(vectors=vectors))
+        weights = cell_weights(space, state, Held(vectors, effect.depths))
         word = threefry(keys, (number.astype(np.uint32), np.uint32(0)))[0]
         cells = choose(weights, uniform(word, zero.dtype))
         owners = np.arange(space.size, dtype=np.int32) // space.levels**2

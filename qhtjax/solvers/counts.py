@@ -26,8 +26,7 @@ _FEW = 8  # with no more maps than this, applying all of them beats looking one 
 
 _NO_DERIVATIVE = (
     "A derivative through sampled clicks would be wrong: it misses how the parameters change "
-    "which clicks occur. Simulate outside the differentiated function, or on "
-    "`jax.lax.stop_gradient(model)`, and differentiate `log_likelihood` on that record."
+    "which clicks occur. For a mean over trajectories, use `qht.expectation`."
 )
 
 

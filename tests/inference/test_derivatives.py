@@ -280,7 +280,7 @@ def test_derivative_through_simulated_currents():
 
 
 WRONG = {
-    "sampled clicks": lambda omega: qht.simulate(
+    "sampled clicks.*qht.expectation": lambda omega: qht.simulate(
         atom(omega, 1.0, qht.Counter), key=KEY, dt=0.1, duration=1
     ).record.counts.mean(),
     "wrong zero": lambda omega: qht.decide(atom(1.0), atom(omega), CURRENT).hypothesis.astype(

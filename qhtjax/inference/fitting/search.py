@@ -40,7 +40,7 @@ def search(surface: Surface, point: np.ndarray, most_iterations: int) -> Summit:
 
 
 def _look_around(surface: Surface, summit: Summit) -> np.ndarray | None:
-    """A clearly higher point along an axis of the summit, which may be a ripple on a larger hill."""
+    """A clearly higher point along an axis of the summit, which may be a mere ripple."""
     shape, best, to_beat = summit.shape, None, summit.shape.value + _CLEARLY
     for k in np.flatnonzero(shape.curvatures > 0)[-_MOST_AXES:]:
         error = shape.scales * shape.axes[:, k] / np.sqrt(shape.curvatures[k])

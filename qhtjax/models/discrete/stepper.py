@@ -31,8 +31,7 @@ _ROUNDING = 4  # in units of eps: a sum this much smaller than its terms is take
 
 _NO_DERIVATIVE = (
     "A derivative through sampled outcomes would be wrong: it misses how the parameters change "
-    "which outcomes occur. Simulate outside the differentiated function, and differentiate "
-    "`log_likelihood` on that record."
+    "which outcomes occur. For a mean over trajectories, use `qht.expectation`."
 )
 
 

@@ -18,8 +18,7 @@ from qhtjax.tracing import forbid_derivative
 
 _NO_DERIVATIVE = (
     "A derivative through a sampled hidden state would be wrong: it misses how the parameters "
-    "change which state occurs. Simulate outside the differentiated function, or on "
-    "`jax.lax.stop_gradient(model)`, and differentiate `log_likelihood` on that record."
+    "change which state occurs. For a mean over trajectories, use `qht.expectation`."
 )
 _MANY = 100  # counts, above which float32 loses digits in the plain formula
 
