@@ -22,7 +22,7 @@ from qhtjax.engine.noise import check_key, check_trajectories
 from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
-from qhtjax.inference.scoring import plan_scoring
+from qhtjax.inference.scoring import plan_judges, plan_scoring
 from qhtjax.models.edges import edge_status
 from qhtjax.models.interface import AbstractModel, Clock, check_testable
 from qhtjax.status import Status, conclude, enforce, flag, python_integer, python_number, worst
@@ -151,7 +151,8 @@ def error_probabilities(
         status = worst(planned, valid, edge, *(tally.status for tally in tallies))
         trials = np.array(count, steppers[0].dtype)
         estimates = run_once(_estimate, tallies, limits, trials, confidence)
-        sampling: Any = DirectRecords(filters, drawers, key, schedule, count)
+        judges = plan_judges([h0, h1], fixed, drawers, clock, solver)
+        sampling: Any = DirectRecords(filters, judges, drawers, key, schedule, count)
     else:
         tilted = sampler_of(h0, fixed, schedule, count, progress)
         if rate is not None:
@@ -161,7 +162,7 @@ def error_probabilities(
             test, limits = (each._replace(log_threshold=threshold) for each in (test, limits))
             valid = worst(valid, found)
         estimates, tilt, found = rare_errors(tilted, key, limits, confidence)
-        status = worst(planned, valid, found, edge_status((h0, h1), counters=True))
+        status = worst(planned, valid, found, edge_status((h0, h1), clock, counters=True))
         sampling = TiltedRecords(steppers, key, tilt, tilted)
     estimates = with_slopes(estimates, sampling, test)
     final, by_time, by_threshold = guard_error_bars(conclude(estimates, status, throw))

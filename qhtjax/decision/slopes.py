@@ -13,6 +13,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from qhtjax.engine.histograms import AROUND, DirectRecords, Histogram, TiltedRecords
@@ -22,6 +23,7 @@ from qhtjax.engine.scores import score
 from qhtjax.tracing import compiled, held, is_concrete
 
 _NEAREST = 0.2  # of the errors, at most, on each side of a threshold
+_MOST_STEPS = 2**14  # of the borders on one side of all thresholds together
 _NO_SECOND = "Sampled error probabilities have a first derivative only."
 
 
@@ -54,13 +56,21 @@ def _slopes(records: Any, test: Test, values: Any) -> Any:
 def _slopes_jvp(primals: tuple, tangents: tuple) -> tuple:
     def surrogates(records: Any, test: Test) -> Any:
         fixed = held(test)
-        borders = jnp.sort(jnp.append(fixed.others, AROUND.astype(fixed.others.dtype)))
+        borders = compiled(_borders)(fixed.others)
         return compiled(_surrogates)(
             *records.histograms(fixed.log_threshold, borders), test, borders
         )
 
     inputs = without_derivative(primals[:2], _NO_SECOND)
     return _slopes(*primals), eqx.filter_jvp(surrogates, inputs, tangents[:2])[1]
+
+
+def _borders(thresholds: Array) -> Array:
+    """Of cells that are narrow beside each of `thresholds`, so that none passes for a jump."""
+    steps = int(np.clip(_MOST_STEPS // len(thresholds), 8, 64))
+    reach = np.geomspace(2 / steps**2, 0.5, steps)
+    beside = thresholds[:, None] + np.r_[-reach, 0, reach].astype(thresholds.dtype)[None]
+    return jnp.sort(jnp.append(beside, AROUND.astype(thresholds.dtype)))
 
 
 def _surrogates(by_time: Histogram, final: Histogram, test: Test, borders: Array) -> Any:
@@ -79,13 +89,13 @@ def _errors(histogram: Histogram, borders: Array, thresholds: Array) -> list[Arr
     # Each total is 1, so its sampled derivative is noise that an error shares by its chance.
     totals, errors = above + below, jnp.stack([above[0], below[1]])
     alarms, misses = errors - held(errors / totals) * totals
-    overlap, drift = _densities(histogram, borders, places)
-    crossing, half = drift - overlap * score(thresholds), jnp.clip(fixed / 2, -80, 80)
-    return [alarms + jnp.exp(-half) * crossing, misses - jnp.exp(half) * crossing]
+    pooled, drift = _densities(histogram, borders, places)
+    crossing = drift - held(pooled) * score(thresholds)
+    return [alarms + jax.nn.sigmoid(-fixed) * crossing, misses - jax.nn.sigmoid(fixed) * crossing]
 
 
-def _densities(histogram: Histogram, borders: Array, places: Array) -> tuple[Array, Array]:
-    """The `overlap` and the `drift` in a unit of ln Λ, at the borders with these `places`.
+def _densities(histogram: Histogram, borders: Array, places: Array) -> Array:
+    """The `pooled` weight and the `drift` in a unit of ln Λ, at the borders with these `places`.
 
     A window reaches to the k-th record on each side. A single value of ln Λ that holds as many
     records as a whole window is left out: the errors jump when it crosses, and not before.
@@ -104,13 +114,14 @@ def _densities(histogram: Histogram, borders: Array, places: Array) -> tuple[Arr
 
     ends = [jnp.where(counts[x] > jnp.maximum(_NEAREST * errors, 4), 0, 0.5) for x in (low, high)]
 
-    def density(cells: Array) -> Array:
-        # Each tail is summed from its small end.
-        rising, falling = jnp.cumsum(cells), jax.lax.cumsum(cells, reverse=True)
-        between = jnp.where(
-            borders[places] < 0, rising[high - 1] - rising[low], falling[low + 1] - falling[high]
-        )
-        total = between + ends[0] * cells[low] + ends[1] * cells[high]
-        return total / jnp.where(width > 0, width, jnp.inf)
-
-    return density(histogram.overlap), density(histogram.drift)
+    # Weights are least at either end and at ln Λ = 0. Sums start from the one that rounds least.
+    starts = jnp.array([0, jnp.searchsorted(borders, 0), len(counts)])
+    later = jnp.arange(len(counts), dtype=starts.dtype)[None] >= starts[:, None]
+    cells = jnp.stack([histogram.pooled, histogram.drift])[:, None]
+    rising = jnp.cumsum(jnp.where(later[None], cells, 0), 2)
+    falling = jax.lax.cumsum(jnp.where(later[None], 0, cells), 2, reverse=True)
+    sums = rising[..., :-1] - falling[..., 1:]
+    best = jnp.argmin(abs(held(sums[0])[:, places]), 0).astype(places.dtype)
+    total = sums[:, best, high - 1] - sums[:, best, low]
+    total += ends[0][None] * cells[:, 0, low] + ends[1][None] * cells[:, 0, high]
+    return total / jnp.where(width > 0, width, jnp.inf)[None]

@@ -66,7 +66,7 @@ def plan_sampler(
     count, clock = python_integer(trajectories, "trajectories"), Clock.covering(duration, dt)
     schedule = schedule_for(clock, default_spacing(int(clock.bins)))
     steppers, status = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
-    status = worst(status, edge_status((h0, h1), counters=True))
+    status = worst(status, edge_status((h0, h1), clock, counters=True))
     return sampler_of(h0, steppers, schedule, count, progress), status
 
 

@@ -32,21 +32,22 @@ class Histogram(NamedTuple):
     Attributes:
         counts: The number of records.
         masses: Their weights under h0 and h1, on the axis before the cells.
-        overlap: The geometric means of those two weights, with no derivative.
-        drift: Zeros with the derivative of the sum of `overlap·ln Λ`.
+        pooled: Both weights together where ln Λ is finite, with no derivative.
+        drift: Zeros with the derivative of the sum of `pooled·ln Λ`.
     """
 
     counts: Array
     masses: Array
-    overlap: Array
+    pooled: Array
     drift: Array
 
     @classmethod
     def of(cls, cloud: Cloud, borders: Array) -> "Histogram":
         cells = jnp.searchsorted(borders, held(cloud.evidence), side="right")
         logs = held(cloud.logs)
-        overlap, present = jnp.exp(logs.mean(0)), (logs > -jnp.inf).any(0).astype(logs.dtype)
-        terms = present, *jnp.exp(cloud.logs), overlap, overlap * score(cloud.evidence)
+        present = (logs > -jnp.inf).any(0).astype(logs.dtype)
+        pooled = jnp.where(cloud.alive, jnp.exp(logs).sum(0), 0)
+        terms = present, *jnp.exp(cloud.logs), pooled, pooled * score(cloud.evidence)
         sums = [jnp.zeros(len(borders) + 1, logs.dtype).at[cells].add(x) for x in terms]
         return cls(sums[0], jnp.stack(sums[1:3]), *sums[3:])
 
@@ -60,9 +61,10 @@ def _around(cloud: Cloud, threshold: Array) -> Histogram:
 
 
 class DirectRecords(eqx.Module):
-    """`count` records of each hypothesis, all of which serve both. See `plan_scoring`."""
+    """`count` records of each hypothesis, all of which serve both. See `inference.scoring`."""
 
     filters: Steppers
+    judges: Steppers
     drawers: Steppers
     key: Array
     schedule: Schedule = eqx.field(static=True)
@@ -70,7 +72,8 @@ class DirectRecords(eqx.Module):
 
     def histograms(self, threshold: Array, borders: Array) -> tuple[Histogram, ...]:
         """One `AROUND` the `threshold` for each saved edge, and a final one with `borders`."""
-        steppers, schedule, count = self.filters + self.drawers, self.schedule, 2 * self.count
+        steppers = self.filters + self.judges + self.drawers
+        schedule, count = self.schedule, 2 * self.count
         layout = lay_out_reversibly(steppers, count, schedule.bins, schedule.segments)
         inputs = steppers, schedule, self.key, threshold, borders
         with progress_bar(count, False) as bar:
@@ -96,7 +99,11 @@ def _direct_tile(
             allowed = counted & (own.rounded > -jnp.inf)
             return jnp.where(allowed, weight + score(own.value), -jnp.inf)
 
-        return Cloud(sums[1].minus(sums[0]), jnp.stack([log_weight(own) for own in sums[:2]]))
+        evidence = sums[1].minus(sums[0])
+        if judges := sums[2:-2]:  # which give NaN for a stray click that both forbid
+            exact = held(judges[1].minus(judges[0]))
+            evidence = jnp.where(jnp.isnan(exact), evidence, exact + score(evidence))
+        return Cloud(evidence, jnp.stack([log_weight(own) for own in sums[:2]]))
 
     proposal = Either(trajectory_keys(key, _STREAM, trajectories), trajectories.low % 2 == 1)
     clouds = sweep(steppers, start_tracks(steppers, len(counted)), schedule, proposal, observe)[1]

@@ -17,9 +17,29 @@ def plan_scoring(
 
     Without counters, the models' own `steppers` do both, and there are no others.
     """
-    status = edge_status(models, counters=False)
+    status = edge_status(models, clock, counters=False)
     if is_concrete(steppers) or not models[0].channels[1]:
         return steppers, (), status
     changed = [change(model, clock) for change in (nudged, darkened) for model in models]
     planned = plan_all(changed, clock, solver=solver, throw=False, draws=True)[0]
     return planned[: len(models)], held(planned[len(models) :]), status
+
+
+def plan_judges(
+    models: Sequence[AbstractModel],
+    steppers: Steppers,
+    drawers: Steppers,
+    clock: Clock,
+    solver: Any,
+) -> Steppers:
+    """The models' own `steppers` for the records of `drawers`, if there are any of those.
+
+    Only they know that a forbidden click makes ln Λ infinite, and not merely large.
+    """
+    if not drawers:
+        return ()
+    if (most := drawers[0].max_counts) > steppers[0].max_counts:
+        steppers = plan_all(models, clock, solver=solver, throw=False, max_counts=most, draws=True)[
+            0
+        ]
+    return held(steppers)

@@ -2,6 +2,7 @@
 
 A click that cannot happen is never drawn, although a derivative may make it possible. Derivatives
 filter a model that is `nudged` off the edge, on records of one that is `darkened` enough to click.
+A model that gives kets needs neither, since its chances are squares and so are flat at 0.
 """
 
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from qhtjax.models.classical.diffusion import DiffusionModel
 from qhtjax.models.classical.functions import flatten_points
@@ -17,11 +19,14 @@ from qhtjax.models.classical.markov import MarkovModel
 from qhtjax.models.detectors import AbstractCurrentDetector, Counter
 from qhtjax.models.hybrid.model import HybridModel
 from qhtjax.models.interface import AbstractModel, Clock
+from qhtjax.models.lifted import Lifted
+from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import is_concrete, is_differentiated
 
 _NUDGED_CLICKS, _DRAWN_CLICKS = 1e-9, 0.1  # dark ones in a record
 _NUDGED_EFFICIENCY = 1e-5  # whose clicks outnumber the dark ones
+_MOST_TIMES = 1024  # at which a setting that is a function of time is looked at
 
 
 def nudged(model: AbstractModel, clock: Clock) -> AbstractModel:
@@ -41,6 +46,10 @@ def _is_source(node: Any) -> bool:
     )
 
 
+def _gives_kets(node: Any) -> bool:
+    return isinstance(node, QuantumModel) and node.gives_kets
+
+
 def _with_dark_clicks(model: Any, rate: float) -> Any:
     def lift(efficiency: Any) -> Any:
         if is_concrete(efficiency):
@@ -56,7 +65,7 @@ def _with_dark_clicks(model: Any, rate: float) -> Any:
             return _map_field(node, "system", lambda system: _with_dark_clicks(system, rate))
         return node
 
-    return jax.tree.map(change, model, is_leaf=_is_source)
+    return jax.tree.map(change, model, is_leaf=lambda node: _is_source(node) or _gives_kets(node))
 
 
 def _map_field(node: Any, name: str, change: Callable) -> Any:
@@ -76,19 +85,27 @@ def _followed_by(function: Callable, change: Callable) -> Callable:
     return changed
 
 
-def edge_status(model: Any, *, counters: bool) -> Any:
+def edge_status(model: Any, clock: Clock, *, counters: bool) -> Any:
     """`EDGE_DERIVATIVE` while a derivative flows through a setting of 0 that records cannot probe.
 
     That is a current's efficiency and, with `counters`, whatever could switch on their clicks.
     """
 
+    def largest(setting: Any) -> Any:
+        """A gate that is shut for a while is no edge."""
+        if not callable(setting):
+            return setting
+        lifted = Lifted.of(lambda time: jnp.asarray(setting(time)), 0.0)
+        times = clock.time(np.linspace(0, clock.bins - 1, min(clock.bins, _MOST_TIMES)), 0.5)
+        return None if is_concrete(lifted) else jax.vmap(lifted)(times).max()
+
     def settings(node: Any) -> list[Any]:
         if isinstance(node, AbstractCurrentDetector):
-            return [node.efficiency]  # type: ignore[attr-defined]
+            return [largest(node.efficiency)]  # type: ignore[attr-defined]
         if isinstance(node, Counter) and counters:
-            return [node.efficiency, node.dark_rate]
-        if isinstance(node, MarkovModel) and counters and node.click_rates is not None:
-            return [node.click_rates.max(0)]
+            return [largest(node.efficiency), largest(node.dark_rate)]
+        if isinstance(node, MarkovModel | DiffusionModel) and counters and node.channels[1]:
+            return [node.process().emission.means.max(0)]
         if isinstance(node, HybridModel):
             point = flatten_points(node.hidden.points, node.hidden.shape)[0]
             return within(node.system(point) if callable(node.system) else node.system)

@@ -8,6 +8,8 @@ from jax.scipy.special import ndtr
 from jax.scipy.stats import poisson
 
 import qhtjax as qht
+from qhtjax.models.edges import edge_status
+from qhtjax.models.interface import Clock
 from tests.support import KEY, assert_mean, atom
 
 KEYS = jax.random.split(KEY, 16)
@@ -69,17 +71,40 @@ def test_errors_of_constant_signals_with_the_boundary_term(sampler, point, scatt
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
+@pytest.mark.parametrize("given", [False, True])
+def test_the_roc_curve_has_its_boundary_term_at_any_threshold(given):
+    def misses(signal, key):
+        thresholds = np.array([-400, 5, 50, 450, 3000]) if given else None
+        pair, options = (constant(0.0), constant(signal)), {"roc_thresholds": thresholds, **SHORT}
+        roc = qht.error_probabilities(*pair, key=key, trajectories=20_000, **options).roc
+        return roc.miss.value, roc.log_thresholds
+
+    slopes = jax.jit(jax.jacfwd(misses, has_aux=True))
+    for signal in 0.1, 3.0, 10.0, 30.0:
+        found, thresholds = zip(*(slopes(signal, key) for key in KEYS), strict=True)
+        exact = jax.jacfwd(lambda x, at=thresholds[0]: ndtr(at / x - x / 2))(signal)
+        assert_mean(found, exact, sigmas=6, bias=0.02 * abs(exact).max() + 1e-3)
+
+
+@pytest.mark.slow
 def test_counts_make_errors_jump_and_a_dark_source_has_a_derivative():
     def sampled(rates, key):
         solver = qht.Splitting(max_counts=20)
         found = qht.error_probabilities(
-            *map(source, rates), key=key, trajectories=4000, solver=solver, **SHORT
+            *map(source, rates),
+            key=key,
+            trajectories=4000,
+            solver=solver,
+            roc_thresholds=[90],
+            **SHORT,
         )
-        return jnp.array([found.false_alarm.value, found.miss.value])
+        return jnp.array([found.false_alarm.value, found.miss.value, *found.roc.miss.value])
 
     slopes = jax.jit(jax.jacfwd(sampled))
     for rates, most in ([2.0, 5.0], 3), ([0.0, 1.0], 0):  # the most counts that decide for h0
         exact = np.diag([poisson.pmf(most, rates[0]), -poisson.pmf(most, rates[1])])
+        exact = [*exact, exact[1] * (rates[0] == 0)]  # a forbidden click passes any threshold
         assert_mean([slopes(jnp.array(rates), key) for key in KEYS], exact, sigmas=4.5, bias=1e-6)
 
 
@@ -182,3 +207,25 @@ def test_tilted_records_refuse_a_rate_of_zero():
 
     with pytest.raises(Exception, match="start above 0"):
         jax.grad(moment)(0.0)
+
+
+def glowing(rate):
+    still = {"drift": 0.0, "diffusion": 0.0, "initial": np.ones(5), "grid": qht.Axis(-1, 1, 5)}
+    return qht.DiffusionModel(click_rates=lambda x: rate * x**2, **still)
+
+
+def gated(name):
+    def model(level):
+        counter = qht.Counter([[1]], **{name: lambda time: jnp.where(time > 0.5, level, 0)})
+        return qht.QuantumModel(initial=[1], detectors=[counter])
+
+    return model
+
+
+@pytest.mark.parametrize("model", [glowing, gated("efficiency"), gated("dark_rate")])
+def test_a_function_that_is_zero_throughout_is_an_edge(model):
+    def status(level):
+        return level, edge_status(model(level), Clock.covering(**SHORT), counters=True)
+
+    slope = jax.jit(jax.grad(status, has_aux=True))
+    assert [slope(x)[1] for x in (0.0, 0.5)] == [qht.Status.EDGE_DERIVATIVE, qht.Status.OK]

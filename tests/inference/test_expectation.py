@@ -188,3 +188,15 @@ def test_reverse_mode_keeps_no_more_than_the_root_of_the_bins(save_every):
         )  # not the record
 
     assert kept(4_000_000) < 12 * kept(40_000) < 4_000_000 * 24 / 32
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_a_counter_s_kets_stay_kets_under_a_derivative():
+    def empty(rate):
+        counter = qht.Counter(qht.Modulated(jnp.sqrt(rate), qht.operators.destroy(65)))
+        cavity = qht.QuantumModel(initial=np.eye(65)[1], detectors=[counter])
+        options = {"key": KEY, "dt": 0.01, "duration": 0.2, "trajectories": 200}
+        return qht.expectation(cavity, lambda run: run.final_state.real**2, **options).value
+
+    assert jax.eval_shape(jax.jacfwd(empty), 1.0).shape == (65,)
