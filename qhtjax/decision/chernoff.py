@@ -249,8 +249,15 @@ def _horizon(pair: Pair) -> tuple[Array, Array, Array]:
     # The first spans may be too short to show a rate above their own rounding.
     spoilt = ~(errors <= allowed) & (times[1:] * fastest > 4)
     last = jnp.where(taken & spoilt, index - 1, index[-1]).min()
-    apart = ~(abs(rates - rates[last]) <= 4 * allowed[last]) & (index <= last)
-    first = jnp.where(apart, index + 1, 0).max()
+
+    def first_agreeing(last: Array) -> Array:
+        apart = ~(abs(rates - rates[last]) <= 4 * allowed[last]) & (index <= last)
+        return jnp.where(apart, index + 1, 0).max()
+
+    # The spans just before rounding wins may be off by more than their errors say, so a long
+    # agreement that ends before them overrules them.
+    last = jnp.where((first_agreeing(last - 2) < last - 10) & (last < index[-1]), last - 2, last)
+    first = first_agreeing(last)
     settled, grows = first < last, rates[last] > 1.5 * abs(rates[last - 1])
     horizon = jnp.where(settled, times[1 + jnp.minimum(first + 3, last)], pair.duration)
     fades = abs(rates[last]) < 0.6 * rates[last - 1]  # as when μ grows as the logarithm of time

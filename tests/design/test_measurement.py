@@ -69,7 +69,13 @@ def spectral_rate(strength, phase):
 
 
 @pytest.mark.thorough
-@pytest.mark.filterwarnings("ignore:[1-5] of 200 steps")  # rounding hides the rate at a few points
+def test_the_rate_survives_a_last_span_that_rounding_spoils():
+    point = {"strength": 0.7859923147953153, "phase": -1.000550921337625}
+    rate = qht.chernoff(*mirror(point), duration=20).rate
+    assert float(rate) == pytest.approx(spectral_rate(*point.values()), rel=1e-4)
+
+
+@pytest.mark.thorough
 def test_the_exact_rate_climbs_to_the_optimum_of_the_spectra():
     start, bounds = {"strength": 2.0, "phase": 0.0}, {"strength": (0.01, 5)}
     best = qht.design_measurement(
