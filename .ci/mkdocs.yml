@@ -88,6 +88,7 @@ nav:
   - Accuracy and speed:
       - solvers.md
       - jax.md
+      - scale.md
       - benchmarks.md
   - Reference:
       - api.md

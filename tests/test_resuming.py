@@ -23,7 +23,7 @@ def level(signal):
 @contextlib.contextmanager
 def chunks(most=None):
     """Note each chunk that is gathered, and press Ctrl-C after the `most`."""
-    gathered, original = [], journal.each_chunk
+    gathered, original = [], journal.shared_chunks
 
     def each_chunk(*arguments):
         for result in original(*arguments):
@@ -33,7 +33,7 @@ def chunks(most=None):
             yield result
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(journal, "each_chunk", each_chunk)
+        patch.setattr(journal, "shared_chunks", each_chunk)
         yield gathered
 
 

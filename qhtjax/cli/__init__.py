@@ -12,6 +12,7 @@ import numpy as np
 
 from qhtjax.cli import (
     bounds,
+    cache,
     confusion,
     decide,
     errors,
@@ -35,7 +36,9 @@ _COMMANDS = {
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    """Run the command, and return its exit status."""
+    """Run the command, and return its exit status. Without `arguments`, it is the whole program."""
+    if arguments is None:
+        cache.keep_compiled_code()
     # argparse takes -1e-3 for an option, unless a space comes first.
     arguments = [
         f" {each}" if re.fullmatch(r"-([\d.]+e[-+]?\d+|inf)", each, re.I) else each

@@ -2,9 +2,10 @@
 
 import collections
 import concurrent.futures
+import contextvars
 import os
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import tqdm
@@ -14,6 +15,9 @@ from qhtjax.engine.tuning import WORKER
 from qhtjax.tracing import on_cpu
 
 T = TypeVar("T")
+
+# The workers of all processes, while those share their chunks.
+ALL_WORKERS = contextvars.ContextVar("all_workers", default=0)
 
 
 class Layout(NamedTuple):
@@ -27,9 +31,18 @@ class Layout(NamedTuple):
         return self.tile * self.tiles
 
 
-def _workers() -> int:
+def _devices() -> list[Any]:
+    """Those that chunks go round. Threads use the cores, so more CPU devices only compile more."""
+    chosen = jax.default_device.value
+    if on_cpu() or isinstance(chosen, jax.Device):
+        return [chosen]
+    return jax.local_devices(backend=chosen)
+
+
+def local_workers() -> int:
+    """How many chunks this process runs at once."""
     if not on_cpu():
-        return 1
+        return len(_devices())
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
@@ -48,10 +61,11 @@ def lay_out(
     needed, tile_work = -(-count // tile), tile * bins * footprint
     if chunk:
         return Layout(tile, min(needed, max(1, chunk // tile)))
-    # Chunks of a fraction of a second, and enough of them to occupy every core.
+    # Chunks of a fraction of a second, and enough of them to occupy every worker.
     chunks = -(-needed * tile_work // work)
     if needed * tile_work > work >> 6:
-        chunks = -(-chunks // _workers()) * _workers()
+        workers = ALL_WORKERS.get() or local_workers()
+        chunks = -(-chunks // workers) * workers
     return Layout(tile, -(-needed // chunks))
 
 
@@ -59,18 +73,19 @@ def each_chunk(run: Callable[[int], T], count: int, chunk: int, progress: tqdm.t
     """Yield `run(first)` for the first trajectory of each chunk, in order.
 
     XLA keeps a loop over small tiles on one core, so on a CPU the chunks run in threads.
+    Accelerators take them in turn.
     """
     if count <= chunk:
         yield run(0)
         progress.update(count)
         return
-    settings = jax.enable_x64.value, jax.default_device.value  # these are per thread
+    double, devices = jax.enable_x64.value, _devices()  # these settings are per thread
 
     def work(first: int) -> T:
-        with jax.enable_x64(settings[0]), jax.default_device(settings[1]):
+        with jax.enable_x64(double), jax.default_device(devices[first // chunk % len(devices)]):
             return jax.block_until_ready(run(first))
 
-    workers = _workers()
+    workers = local_workers()
     pending: collections.deque = collections.deque()
     with concurrent.futures.ThreadPoolExecutor(workers, WORKER) as pool:
         for first in range(0, count, chunk):

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import jax
 import tqdm
 
-from qhtjax.engine.chunks import each_chunk
+from qhtjax.engine.hosts import shared_chunks
 
 T = TypeVar("T")
 
@@ -34,16 +34,21 @@ def gather_chunks(
     chunk: int,
     progress: tqdm.tqdm,
     merge: Callable[[T, T], T] | None = None,
+    check: Callable[[T], Any] = lambda result: None,
 ) -> list[T]:
-    """`run(first, size)` for each chunk, on the host. With `merge`, a list of only their total."""
+    """`run(first, size)` for each chunk, on the host. With `merge`, a list of only their total.
+
+    `run` must be traceable. `check` may raise on a result, before it is kept.
+    """
     stage = BEGIN_STAGE.get()(run, chunk)
     (skipped, results), size = stage.found, stage.chunk
     progress.update(skipped)
     if skipped == count:
         return results
     done = skipped
-    for result in each_chunk(lambda i: run(skipped + i, size), count - skipped, size, progress):
+    for result in shared_chunks(lambda i: run(skipped + i, size), count - skipped, size, progress):
         result, done = jax.device_get(result), min(done + size, count)
+        check(result)
         results = [merge(results[0], result)] if merge and results else [*results, result]
         stage.found = done, results  # in one step, since an interrupt may come at any time
         stage.on_chunk(result)

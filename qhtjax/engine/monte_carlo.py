@@ -1,7 +1,7 @@
 """Monte Carlo of ln Λ: one pass simulates a hypothesis, runs both filters and keeps tallies."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -59,18 +59,17 @@ def count_errors(
     size = layout.tiles * tile
 
     def run(first: int, size: int) -> Tally:
-        stop = min(first + size, count)
-        span = Count.of(first), Count.of(stop), Count.of(-(-(stop - first) // tile))
+        span = Count.of(first), Count.of(min(first + size, count))
         hypothesis = np.array(truth, np.uint32)  # traced, so that both can share a compilation
         return call(_run_chunk, ordered, hypothesis, schedule, key, test, span, tile, backend)
 
-    def checked(first: int, size: int) -> Tally:
-        tally = jax.device_get(run(first, size))
-        return enforce(tally, tally.status) if throw else tally
+    def check(tally: Tally) -> None:
+        if throw:
+            enforce(None, tally.status)
 
     if not on_host(ordered, key, test):
         return run(0, count)
-    return gather_chunks(checked, count, size, progress, _merge)[0]
+    return gather_chunks(run, count, size, progress, _merge, check)[0]
 
 
 def _merge(first: Tally, second: Tally) -> Tally:
@@ -87,18 +86,18 @@ def _run_chunk(
     schedule: Schedule,
     key: Array,
     test: Test,
-    span: tuple[Count, Count, Count],
+    span: tuple[Count, Count],
     tile: int,
     backend: str,
     tuned: bool,
 ) -> Tally:
-    """The trajectories from `span[0]` up to `span[1]`, in `span[2]` tiles."""
-    start, stop, tiles = span
+    """The trajectories from `span[0]` up to `span[1]`."""
+    start, stop = span
     log_ratios = (
         kernel.log_ratios if backend == "kernel" else functools.partial(_log_ratios, tuned=tuned)
     )
 
-    def run_tile(_: Any, carry: tuple[Count, Tally]) -> tuple[Count, Tally]:
+    def run_tile(carry: tuple[Count, Tally]) -> tuple[Count, Tally]:
         first, tally = carry
         indices = first.plus(jnp.arange(tile, dtype=np.uint32))
         ratios, status = log_ratios(steppers, schedule, trajectory_keys(key, truth, indices))
@@ -122,7 +121,7 @@ def _run_chunk(
         return Count(*jnp.zeros((2, size), np.uint32))
 
     empty = Tally(zeros(schedule.segments + 1), zeros(len(test.others)), jnp.zeros((), jnp.int32))
-    return jax.lax.fori_loop(np.uint32(0), tiles.low, run_tile, (start, empty))[1]
+    return jax.lax.while_loop(lambda carry: carry[0].below(stop), run_tile, (start, empty))[1]
 
 
 def _log_ratios(
