@@ -26,6 +26,7 @@ from qhtjax.design.descent import Optimum, optimise
 from qhtjax.design.ensembles import Ensemble, find_ensembles
 from qhtjax.design.measurement import design_measurement
 from qhtjax.design.oscillators import OscillatorFit, ensemble_residual, fit_oscillators
+from qhtjax.engine.hosts import across_hosts
 from qhtjax.inference.diagnostics.diagnose import diagnose
 from qhtjax.inference.diagnostics.result import Diagnosis
 from qhtjax.inference.expectation import expectation
@@ -131,6 +132,7 @@ __all__ = [
     "Stream",
     "StreamState",
     "TimeTags",
+    "across_hosts",
     "bayes_threshold",
     "chernoff",
     "confusion_matrix",
