@@ -55,8 +55,10 @@ def sample_moments(
 
 
 def _moment(cloud: Cloud, s: Array, confidence: float) -> tuple[Estimate, Array]:
-    value, deviations = _log_moment(cloud, s)
     forbidden = log_sum(cloud.logs[:, 0], ~cloud.alive).max() > -jnp.inf
+    # μ(0) is 0 for any models, although forbidden records make its limit depend on them.
+    cloud = jax.tree.map(lambda x: jnp.where(forbidden & (s == 0), held(x), x), cloud)
+    value, deviations = _log_moment(cloud, s)
     known = (s == 0) | ((s < 0) & forbidden)
     value = jnp.where(known, jnp.where(s == 0, score(value), jnp.inf), value)
     deviations = jnp.where(known, 0, deviations)

@@ -229,3 +229,16 @@ def test_a_function_that_is_zero_throughout_is_an_edge(model):
 
     slope = jax.jit(jax.grad(status, has_aux=True))
     assert [slope(x)[1] for x in (0.0, 0.5)] == [qht.Status.EDGE_DERIVATIVE, qht.Status.OK]
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_the_moment_of_a_coin_that_one_hypothesis_fixes():
+    def moment(angle, s, key):
+        sides = [[[jnp.cos(angle)]], [[jnp.sin(angle)]]], [[[1.0]], [[0.0]]]
+        pair = (qht.DiscreteModel(kraus=jnp.array(kraus), initial=[1]) for kraus in sides)
+        return qht.log_moment(*pair, s, key=key, dt=1, duration=4, trajectories=2000).value
+
+    slope = jax.jit(jax.grad(moment))
+    assert_mean([slope(0.6, 0.7, key) for key in KEYS], -8 * 0.3 * np.tan(0.6))
+    assert slope(0.6, 0.0, KEY) == 0
