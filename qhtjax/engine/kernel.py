@@ -54,7 +54,7 @@ def choose_backend(backend: str, steppers: Steppers) -> str:
 
 
 def supported() -> bool:
-    device = jax.devices()[0]
+    device = jax.local_devices()[0]
     nvidia = device.platform == "gpu" and "NVIDIA" in device.device_kind
     return nvidia and float(device.compute_capability) >= _FIRST_CAPABILITY
 

@@ -15,7 +15,8 @@ _CONTAINER_LIMITS = "/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.l
 def most_bytes() -> int:
     """A quarter of the memory of the device in use."""
     device = jax.default_device.value
-    return _memory(device if hasattr(device, "platform") else jax.devices(device)[0]) // _COPIES
+    device = device if hasattr(device, "platform") else jax.local_devices(backend=device)[0]
+    return _memory(device) // _COPIES
 
 
 @functools.cache

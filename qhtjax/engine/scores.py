@@ -16,7 +16,8 @@ import tqdm
 from jax import Array
 from jax.ad_checkpoint import checkpoint_name
 
-from qhtjax.engine.chunks import Layout, each_chunk, lay_out
+from qhtjax.engine.chunks import Layout, lay_out
+from qhtjax.engine.hosts import shared_chunks
 from qhtjax.engine.loop import AbstractProposal, Schedule, Steppers
 from qhtjax.engine.noise import Count, Words, block_noise
 from qhtjax.engine.scans import KEPT, counted_scan, recomputed
@@ -110,7 +111,7 @@ def fold_tiles(
         wide = np.promote_types(leaf.dtype, np.float64) if eqx.is_inexact_array(leaf) else None
         return np.asarray(leaf, wide)
 
-    chunks = each_chunk(functools.partial(run, layout=layout), count, layout.chunk, progress)
+    chunks = shared_chunks(functools.partial(run, layout=layout), count, layout.chunk, progress)
     first = next(chunks)
     rest = (jax.tree.map(widen, chunk) for chunk in chunks)
     total = functools.reduce(merge, rest, jax.tree.map(widen, first))

@@ -13,7 +13,8 @@ import tqdm
 from jax import Array
 
 from qhtjax.engine.batch import review, start_tracks
-from qhtjax.engine.chunks import each_chunk, lay_out
+from qhtjax.engine.chunks import lay_out
+from qhtjax.engine.hosts import shared_chunks
 from qhtjax.engine.loop import Draw, Schedule, Steppers, Tracks, advance, close_block, open_block
 from qhtjax.engine.noise import Count, Words, trajectory_keys
 from qhtjax.engine.tuning import as_one_routine, call, on_host
@@ -90,7 +91,7 @@ def run_until_stopped(
     if not on_host(ordered, key, rule):
         return jax.lax.map(run, np.arange(0, count, cohort, dtype=np.int32))
     cohorts = []
-    for stops in each_chunk(run, count, cohort, progress):
+    for stops in shared_chunks(run, count, cohort, progress):
         cohorts.append(jax.device_get(stops))
         if throw:
             enforce(None, cohorts[-1].status)
