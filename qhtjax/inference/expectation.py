@@ -152,11 +152,12 @@ def _example(
     def over(length: int, tree: Any) -> Any:
         return jax.tree.map(lambda x: jax.ShapeDtypeStruct((length, *x.shape), x.dtype), tree)
 
-    record = (
+    increments, counts = (
         over(saves.bins, np.empty(channels, dtype)) if channels else None
         for channels, dtype in ((currents, stepper.dtype), (counters, np.int32))
     )
-    return _Parts(*record, *over(len(saves.edges), (state, means)), state)
+    states, expectations = over(len(saves.edges), (state, means))
+    return _Parts(increments, counts, states, expectations, state)
 
 
 def _first_results(stepper: AbstractStepper, readout: Any) -> Any:

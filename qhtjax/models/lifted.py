@@ -40,7 +40,7 @@ class Lifted(eqx.Module):
         return self.program.jaxpr
 
     def __call__(self, *arguments: Any) -> Any:
-        pairs = zip(jax.tree.leaves(arguments), self.jaxpr.invars, strict=True)
+        pairs: Any = zip(jax.tree.leaves(arguments), self.jaxpr.invars, strict=True)
         arrays = [jnp.asarray(leaf).astype(variable.aval.dtype) for leaf, variable in pairs]
         results = jax.core.eval_jaxpr(self.jaxpr, self.values, *arrays)
         return jax.tree.unflatten(self.program.outputs, results)

@@ -131,7 +131,9 @@ class Sampler:
         return _PILOTS + np.arange(self.populations, dtype=np.uint32)
 
 
-def _reversibly(inputs: tuple, numbers: Array, reversal: Reversal) -> Population:
+def _reversibly(
+    inputs: tuple[Steppers, Any, Array, Tilt, int], numbers: Array, reversal: Reversal
+) -> Population:
     return jax.lax.map(recomputed(lambda x: run_population(*inputs, x, reversal, False)), numbers)
 
 
