@@ -24,7 +24,7 @@ class DensityForm(AbstractLinearForm):
 
     @property
     def classes(self) -> Any:
-        return self.stepper.unfed
+        return self.stepper.classes
 
     def step(self, shared: Any, vectors: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         return (self.stepper.maps or shared).absorb(vectors, outcome)

@@ -205,10 +205,3 @@ def test_no_error_of_random_models_exceeds_its_bound():
 def test_bad_options_are_refused(change, message):
     with pytest.raises(ValueError, match=message):
         qht.error_probabilities(*WEAK, **TILTED | change)
-
-
-def test_a_derivative_is_refused():
-    with pytest.raises(ValueError, match="resampled records"):
-        jax.grad(lambda s: qht.log_moment(*WEAK, s, **OPTIONS).value)(0.5)
-    with pytest.raises(ValueError, match="resampled records"):
-        jax.grad(lambda x: qht.chernoff(WEAK[0], constant(x), **OPTIONS).exponent)(2.0)

@@ -31,7 +31,7 @@ class BlockForm(AbstractLinearForm):
 
     @property
     def classes(self) -> Any:
-        return self.stepper.joint.unfed
+        return self.stepper.joint.classes
 
     @property
     def settings(self) -> int:

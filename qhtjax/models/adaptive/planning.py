@@ -125,7 +125,7 @@ def plan(
             maps = run_once(Timeline.build, timeline, np.zeros((), np.int32), solver, structure)
             maps = maps.pruned() if concrete else maps
     strong = survey.strong & isinstance(resolved, Splitting)
-    unfed, block = planning.depths(survey, structure, draws)
+    classes, block = planning.depths(survey, structure, draws)
     basis = None if basis is None else equation.lift(basis)
     if leaks is not None:
         leaks = planning.leak_functional(array_module(leaks).tile(leaks, equation.blocks), basis)
@@ -138,7 +138,7 @@ def plan(
         strong=strong,
         pure=None,
         surely_strong=concrete and bool(strong),
-        unfed=unfed,
+        classes=classes,
         block=block,
         solver=solver,
         structure=structure,

@@ -100,8 +100,8 @@ def _classes(process: Process, steppers: Nodes) -> tuple[Classes | None, Any]:
     """Those of the levels at all nodes, and the `members` for `absorb_by_class` or `None`."""
     nodes, levels = process.nodes, steppers.example.structure.dimension
     within = np.ones((nodes, levels, levels), bool)
-    if steppers.example.unfed is not None:
-        within = steppers.map(lambda each: each.unfed.links)
+    if steppers.example.classes is not None:
+        within = steppers.map(lambda each: each.classes.links)
         within = within if (seen := known(within)) is None else seen
     if process.links is None:
         shared = find_classes(within.any(0))

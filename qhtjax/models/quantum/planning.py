@@ -136,7 +136,7 @@ def plan(
     support = np.flatnonzero(coordinates) if sparse else range(state.size)
     resumed = clock.piece and equation.varies  # earlier bins may have mixed the state
     strong = survey.strong & isinstance(solver, Splitting)
-    unfed, block = depths(survey, structure, draws)
+    classes, block = depths(survey, structure, draws)
     return QuantumStepper(
         timeline=timeline,
         maps=maps,
@@ -146,7 +146,7 @@ def plan(
         strong=strong,
         pure=None if resumed else _stays_pure(state, survey, solver, structure, dtype),
         surely_strong=concrete and bool(strong),
-        unfed=unfed,
+        classes=classes,
         block=block,
         solver=solver,
         structure=structure,

@@ -116,7 +116,7 @@ class QuantumStepper(AbstractStepper):
         maps: The map of every bin, or `None` if it varies.
         strong: Whether a current is drawn by a discrete choice, which has no derivative.
         pure: `[1.0]` if the state stays pure; `[0.0]` or `None` if not.
-        unfed: The classes of levels to hold up, or `None`.
+        classes: The classes of levels to hold up, or `None`.
         support: The coordinates of `initial` that may be non-zero.
         watch: Whether `review` judges the step on the states visited.
         leaks: The functional of `truncation.leak_rates`, or `None`.
@@ -129,7 +129,7 @@ class QuantumStepper(AbstractStepper):
     status: Any
     strong: Any
     pure: Array | None
-    unfed: Classes | None
+    classes: Classes | None
     block: int = eqx.field(static=True)
     surely_strong: bool = eqx.field(static=True)
     solver: AbstractBinSolver = eqx.field(static=True)
@@ -173,7 +173,7 @@ class QuantumStepper(AbstractStepper):
         unrolled, held = dimension <= _UNROLLED, None
         vector: Rows
         if memory is not None:
-            vector, held = recall(memory, self._frame, self.unfed)
+            vector, held = recall(memory, self._frame, self.classes)
             vector = tuple(vector) if unrolled else vector
         elif unrolled:
             filled = {i: jnp.full(lanes, self.initial[i], self.dtype) for i in self.support}
@@ -184,7 +184,7 @@ class QuantumStepper(AbstractStepper):
         leaked = None if self.leaks is None else jnp.zeros(lanes, self.dtype)
         if memory is not None and memory.leaked is not None:
             leaked = memory.leaked.astype(self.dtype)
-        hold = Hold.start(self.unfed, coordinates.populations(vector), held)
+        hold = Hold.start(self.classes, coordinates.populations(vector), held)
         return State(vector, visited, hold, leaked)
 
     @property
@@ -244,7 +244,7 @@ class QuantumStepper(AbstractStepper):
         if hold is not None:
             vector = holding.saturating(vector)
             masses = coordinates.populations(vector)
-            lifts, hold, shift = holding.lift_masses(self.unfed, masses, hold)
+            lifts, hold, shift = holding.lift_masses(self.classes, masses, hold)
             vector, more = coordinates.rescale(coordinates.lift(vector, lifts))
             log += shift + more
         visited = None if state.visited is None else state.visited + vector
