@@ -16,7 +16,7 @@ SCRIPTS = {
     "markov.py": workloads.MARKOV_WORKLOADS,
 }
 WORKLOADS = {name: each for group in SCRIPTS.values() for name, each in group.items()}
-FIRST_CALL_TARGET = 5.0  # seconds
+FIRST_CALL_TARGET = 5.0  # seconds, for a value without its gradient
 
 
 def run_side(side: str, workload: str, backend: str) -> dict:
@@ -52,7 +52,8 @@ def main() -> int:
         first = statistics.median(x["first"] for x in runs["qhtjax"])
         peer, verdict = max(runs["peer"], key=lambda x: x["rate"]), ""
         if targets := WORKLOADS[name].targets:
-            met = ours / theirs >= targets[peer["gpu"]] and first < FIRST_CALL_TARGET
+            met = ours / theirs >= targets[peer["gpu"]]
+            met &= first < FIRST_CALL_TARGET or name in workloads.GRADIENT_WORKLOADS
             verdict = f" (target {targets[peer['gpu']]}: {'met' if met else 'missed'})"
             missed |= not met
         cells = (

@@ -1,5 +1,6 @@
 """The mean of a function of trajectories, and its derivative."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -73,7 +74,10 @@ def average(plain: Ensemble, scored: Ensemble | None, *, count: int, progress: b
 @average.def_jvp
 def _average_jvp(primals: tuple, tangents: tuple, *, count: int, progress: bool) -> tuple:
     apart = primals[1] is not None
-    ensemble, tangent = primals[apart], tangents[apart]
+    schedule = primals[apart].schedule.for_derivatives()
+    ensemble, tangent = (
+        dataclasses.replace(x[apart], schedule=schedule) for x in (primals, tangents)
+    )
     moves = jax.tree.map(lambda _, change: change is not None, ensemble, tangent)
     moving, fixed = eqx.partition(ensemble, moves)
     kept = numbers_kept(ensemble.steppers, ensemble.schedule, ensemble.wanted)

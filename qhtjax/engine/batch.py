@@ -29,7 +29,7 @@ from qhtjax.engine.tuning import as_one_routine, call, on_host
 from qhtjax.models.interface import AbstractStepper
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import compiled
+from qhtjax.tracing import compiled, is_concrete
 
 _MOST_BYTES_EACH = 256  # of a number in `numbers_kept`, which counts no channels or observables
 
@@ -106,6 +106,8 @@ def run_batch(
     layout = lay_out(steppers, count, schedule.bins, kept)
     if not on_host(steppers, source, wanted, resume):
         layout = Layout(layout.tile, -(-count // layout.tile))
+    if not is_concrete(steppers):
+        schedule = schedule.for_derivatives()
     if count <= layout.tile:
         layout = Layout(count, 1)
 

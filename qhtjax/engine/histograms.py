@@ -73,7 +73,7 @@ class DirectRecords(eqx.Module):
     def histograms(self, threshold: Array, borders: Array) -> tuple[Histogram, ...]:
         """One `AROUND` the `threshold` for each saved edge, and a final one with `borders`."""
         steppers = self.filters + self.judges + self.drawers
-        schedule, count = self.schedule, 2 * self.count
+        schedule, count = self.schedule.for_derivatives(), 2 * self.count
         layout = lay_out_reversibly(steppers, count, schedule.bins, schedule.segments)
         inputs = steppers, schedule, self.key, threshold, borders
         with progress_bar(count, False) as bar:

@@ -26,11 +26,18 @@ from qhtjax.tracing import with_tangent
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """How `bins` are cut into segments of `save_every`, and those into equal blocks."""
+    """How `bins` are cut into segments of `save_every`, and those into equal blocks.
+
+    `differentiated` says that reverse mode is likely to follow, and changes only the speed.
+    """
 
     bins: int
     save_every: int
     longest_block: int = LONGEST_BLOCK
+    differentiated: bool = False
+
+    def for_derivatives(self) -> "Schedule":
+        return dataclasses.replace(self, differentiated=True)
 
     @property
     def block(self) -> int:
@@ -210,7 +217,7 @@ def sweep(
     """
 
     lanes = len(tracks[0].log_likelihood.rounded)
-    stepping = tuple(spread(stepper, lanes) for stepper in steppers)
+    stepping = tuple(spread(each, lanes) if schedule.differentiated else each for each in steppers)
 
     def run_bin(block: tuple, inputs: Any) -> tuple[tuple, Any]:
         block, outcome = advance(stepping, proposal, block, *inputs)

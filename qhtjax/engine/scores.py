@@ -21,7 +21,7 @@ from qhtjax.engine.hosts import shared_chunks
 from qhtjax.engine.loop import AbstractProposal, Schedule, Steppers
 from qhtjax.engine.noise import Count, Words, block_noise
 from qhtjax.engine.scans import KEPT, counted_scan, recomputed
-from qhtjax.engine.tuning import call, on_host
+from qhtjax.engine.tuning import call, on_host, staged_call
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.tracing import held
 
@@ -83,7 +83,7 @@ def lay_out_reversibly(steppers: Steppers, count: int, bins: int, kept: int) -> 
     """`lay_out` for reverse mode, which keeps more of each lane and takes longer over it."""
     kept += _KEPT_STATES * sum(stepper.footprint for stepper in steppers)
     layout = lay_out(steppers, count, 4 * bins, kept)
-    tile = max(layout.tile, _FEWEST_LANES)
+    tile = max(layout.tile // 2, _FEWEST_LANES)  # the derivatives share the cache
     return Layout(tile, -(-layout.chunk // tile))
 
 
@@ -101,17 +101,20 @@ def fold_tiles(
     Memory does not grow with the trajectories, in reverse mode either.
     """
 
-    def run(first: int, layout: Layout) -> T:
-        return call(_fold, run_tile, merge, inputs, Count.of(first), Count.of(count), layout)
+    def arguments(first: int, layout: Layout) -> tuple:
+        return run_tile, merge, inputs, Count.of(first), Count.of(count), layout
 
     if not on_host(inputs):
-        return run(0, Layout(layout.tile, -(-count // layout.tile)))
+        whole = Layout(layout.tile, -(-count // layout.tile))
+        return staged_call(arguments(0, whole), function=_fold)
 
     def widen(leaf: Any) -> Any:
         wide = np.promote_types(leaf.dtype, np.float64) if eqx.is_inexact_array(leaf) else None
         return np.asarray(leaf, wide)
 
-    chunks = shared_chunks(functools.partial(run, layout=layout), count, layout.chunk, progress)
+    chunks = shared_chunks(
+        lambda first: call(_fold, *arguments(first, layout)), count, layout.chunk, progress
+    )
     first = next(chunks)
     rest = (jax.tree.map(widen, chunk) for chunk in chunks)
     total = functools.reduce(merge, rest, jax.tree.map(widen, first))

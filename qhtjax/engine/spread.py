@@ -9,38 +9,56 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
 from qhtjax.models.interface import AbstractStepper
 from qhtjax.solvers import rows
-from qhtjax.solvers.rows import Matrix
-from qhtjax.tracing import stored
+from qhtjax.solvers.rows import Matrix, Rows
+from qhtjax.tracing import held, stored
 
 _FEWEST_LANES = 16
 _MOST_ENTRIES = 128  # beyond which the copies take too long to compile
+
+
+class _Spread(eqx.Module):
+    """A `matrix`, whose entries have their derivatives from their `copies`."""
+
+    matrix: Matrix
+    copies: dict[tuple[int, int], Array]
+
+    def __call__(self, vectors: Rows) -> Rows:
+        return _product(self.matrix, self.copies, vectors)
+
+
+@eqx.filter_custom_jvp
+def _product(matrix: Matrix, copies: Any, vectors: Rows) -> Rows:
+    return matrix(vectors)
+
+
+@_product.def_jvp
+def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Rows, Rows]:
+    matrix, copies, vectors = primals
+
+    def product(copies: Any, vectors: Rows) -> Rows:
+        entries: Any = _Entries(matrix.entries, copies)
+        return rows.each(stored, Matrix(entries, matrix.keep, matrix.pattern)(vectors))
+
+    return eqx.filter_jvp(product, (copies, vectors), tangents[1:])
 
 
 class _Entries(eqx.Module):
     """Stands for the entries of a `Matrix`, of which elementwise steps take one at a time."""
 
     values: Array
-    copies: list[list[Array]]
+    copies: dict[tuple[int, int], Array]
 
     @property
     def shape(self) -> tuple[int, ...]:
         return self.values.shape
 
-    def __getitem__(self, index: tuple[int, int]) -> Array:
-        return _tied(self.values[index], self.copies[index[0]][index[1]])
-
-
-class _Stored(eqx.Module):
-    """A `matrix` whose products are computed once, and not again for each of their users."""
-
-    matrix: Matrix
-
-    def __call__(self, vectors: rows.Rows) -> rows.Rows:
-        return rows.each(stored, self.matrix(vectors))
+    def __getitem__(self, index: Any) -> Array:
+        return _tied(self.values[index], self.copies[index])
 
 
 @jax.custom_jvp
@@ -60,9 +78,7 @@ def spread(stepper: AbstractStepper, lanes: int) -> AbstractStepper:
     def copy(node: Any) -> Any:
         if not isinstance(node, Matrix):
             return node
-        copies = [[jnp.full(lanes, x) for x in row] for row in jnp.asarray(node.entries)]
-        entries: Any = _Entries(jax.lax.stop_gradient(node.entries), copies)
-        keep = None if node.keep is None else jax.lax.stop_gradient(node.keep)
-        return _Stored(Matrix(entries, keep, node.pattern))
+        indices = np.ndindex(*node.entries.shape)
+        return _Spread(held(node), {at: jnp.full(lanes, node.entries[at]) for at in indices})
 
     return jax.tree.map(copy, stepping, is_leaf=lambda node: isinstance(node, Matrix))

@@ -41,6 +41,17 @@ def call(function: Callable[..., T], *args: Any) -> T:
     return jitted(*args, tuned)
 
 
+@eqx.filter_custom_jvp
+def staged_call(args: tuple, *, function: Callable[..., T]) -> T:
+    """`call` for a traced `function`, which is tuned unless it is then differentiated."""
+    return compiled(function)(*args, on_cpu())
+
+
+@staged_call.def_jvp
+def _staged_call_jvp(primals: tuple, tangents: tuple, *, function: Callable[..., T]) -> tuple[T, T]:
+    return eqx.filter_jvp(lambda args: compiled(function)(*args, False), primals, tangents)
+
+
 def as_one_routine(run: Callable[..., T], steppers: Steppers, *args: Any, tuned: bool) -> T:
     """`run(steppers, *args)` as one native routine, instead of one for each operation of each bin.
 

@@ -90,7 +90,7 @@ def renew(classes: Classes | None, masses: Array, memory: Array) -> tuple[Array,
     depths, kept = memory[:, 0].T, jnp.zeros_like(masses)
     if classes is not None:
         heights = _grouped(classes, jnp.where(masses > 0, -depths, NO_WEIGHT))
-        kept = _spread(classes, _shallowest(classes, heights))
+        kept = _spread(classes, _shallowest(classes, heights), heights)
     return jnp.minimum(kept - depths, 0), memory.at[:, 0].set(kept.T)
 
 
@@ -162,12 +162,12 @@ def lift_masses(classes: Any, masses: Rows, hold: Hold) -> tuple[Rows, Hold, Arr
         lifted = each(jnp.add, true, depths)
         marks = _doubt(classes, marks, lifted, lifted, depths, _APART)
 
-    depths = _spread(classes, depths)
+    depths = _spread(classes, depths, masses)
     lifts = each(
         lambda mass, new, old, shift: jnp.where(mass > 0, new - old - shift, 0),
         *(masses, depths, hold.depths, across(shift, masses)),
     )
-    return lifts, Hold(depths, _spread(classes, marks), jnp.zeros_like(shift)), shift
+    return lifts, Hold(depths, _spread(classes, marks, masses), jnp.zeros_like(shift)), shift
 
 
 def _floors(rungs: Any, dtype: Any) -> Array:
@@ -223,9 +223,10 @@ def _highest(related: Any, function: Callable[[tuple, tuple], Array], values: tu
 def _grouped(classes: Classes, values: Rows) -> Rows:
     if classes.labels is None:
         return values
+    values = rows.stack(values)
     start = jnp.full((classes.count, values.shape[1]), NO_WEIGHT, values.dtype)
     return start.at[classes.labels].max(values)
 
 
-def _spread(classes: Classes, values: Rows) -> Rows:
-    return values if classes.labels is None else values[classes.labels]
+def _spread(classes: Classes, values: Rows, like: Rows) -> Rows:
+    return values if classes.labels is None else rows.unstack(values[classes.labels], like)
