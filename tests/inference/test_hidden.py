@@ -72,6 +72,7 @@ def test_a_diffusion_is_smoothed_as_the_gaussian_model_is(float32):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_the_hidden_process_of_a_hybrid_is_smoothed_and_drawn_as_by_summing_over_paths():
     def atom(on):
         detectors = [qht.Counter(sigma_minus, efficiency=0.9)]

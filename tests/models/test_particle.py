@@ -37,6 +37,7 @@ def particle(parameters):
     )
 
 
+@pytest.mark.thorough
 def test_three_modes_beat_two_and_peak_at_the_published_frequencies():
     volts = 0.00125 * np.load(CODES)
     record = qht.Calibration(noise=NOISE).record(dt=DT, increments=(volts - volts.mean()) * DT)

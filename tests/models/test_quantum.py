@@ -160,6 +160,7 @@ def test_times_that_float32_cannot_resolve_are_refused(float32):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_derivative_by_a_noise_covariance_with_equal_eigenvalues():
     def function(size):
         noises = {"Q": np.eye(2), "R": size * np.eye(2)}

@@ -78,6 +78,7 @@ def test_too_small_a_model_is_refused():
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_quadratures_cannot_tell():
     twin = qht.GaussianModel(
         dynamics=[[-0.5]],
