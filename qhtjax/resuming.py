@@ -17,11 +17,11 @@ import numpy as np
 from qhtjax.decision.errors import ErrorProbabilities, error_probabilities
 from qhtjax.engine.journal import BEGIN_STAGE, Stage
 from qhtjax.engine.tuning import on_host
-from qhtjax.learning.fingerprints import is_key
 from qhtjax.learning.saving import load, save
 from qhtjax.models.interface import AbstractModel
 from qhtjax.records.atomic import check_target
 from qhtjax.status import python_number
+from qhtjax.tracing import is_key
 
 _FORMAT = "qhtjax-checkpoint-1"
 _WITHOUT_EFFECT = "progress", "throw"

@@ -24,6 +24,10 @@ def is_concrete(*trees: Any) -> bool:
     return not any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(trees))
 
 
+def is_key(value: Any) -> bool:
+    return isinstance(value, Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+
+
 def is_staging() -> bool:
     """Whether operations are being recorded for later, as under `jit`, instead of run."""
     return not is_concrete(jax.lax.neg(np.int32(0)))

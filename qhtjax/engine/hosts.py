@@ -6,19 +6,18 @@ processes that fail or part ways all learn of it at their next exchange, and non
 
 import contextlib
 import contextvars
-import hashlib
 import io
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import numpy as np
 import tqdm
 from jax.experimental.multihost_utils import process_allgather
-from jax.extend.core import Literal
 
 from qhtjax.engine.chunks import ALL_WORKERS, each_chunk, local_workers, progress_bar
+from qhtjax.models.lifted import fingerprint
 from qhtjax.tracing import now
 
 T = TypeVar("T")
@@ -105,7 +104,8 @@ def shared_chunks(
         yield from each_chunk(run, count, chunk, progress)
         return
     program = jax.jit(lambda: run(0)).trace()
-    name = f"{count} {chunk} {_digest(program)}"
+    # With no arguments, the program holds the key, the models and their functions.
+    name = f"{count} {chunk} {fingerprint(program.jaxpr, text=program.lower().as_text()).hex()}"
     leaves, structure = jax.tree.flatten(program.out_info)
 
     def pack(result: T) -> bytes:
@@ -123,21 +123,3 @@ def shared_chunks(
         for first, stream in zip(firsts[start : start + at_once], itertools.cycle(streams)):
             yield jax.tree.unflatten(structure, [np.load(stream) for _ in leaves])
             progress.update(min(chunk, count - first))
-
-
-def _digest(program: jax.stages.Traced) -> str:
-    """Of a program with no arguments, which so holds the key, the models and their functions."""
-    digest = hashlib.sha256(program.lower().as_text().encode())
-    for value in _constants(program.jaxpr):  # from JAX 0.12, the text leaves out the larger ones
-        is_key = jax.dtypes.issubdtype(jax.typeof(value).dtype, jax.dtypes.prng_key)
-        digest.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
-    return digest.hexdigest()
-
-
-def _constants(jaxpr: Any) -> Iterator[Any]:
-    yield from getattr(jaxpr, "consts", ())
-    for atoms in *(equation.invars for equation in jaxpr.eqns), jaxpr.outvars:
-        yield from (atom.val for atom in atoms if isinstance(atom, Literal))
-    for inner in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
-        if hasattr(inner, "eqns"):
-            yield from _constants(inner)

@@ -39,7 +39,6 @@ def plan_judges(
     if not drawers:
         return ()
     if (most := drawers[0].max_counts) > steppers[0].max_counts:
-        steppers = plan_all(models, clock, solver=solver, throw=False, max_counts=most, draws=True)[
-            0
-        ]
+        options: dict[str, Any] = {"solver": solver, "throw": False, "max_counts": most}
+        steppers = plan_all(models, clock, draws=True, **options)[0]
     return held(steppers)

@@ -12,9 +12,7 @@ import equinox as eqx
 import jax
 import numpy as np
 
-
-def is_key(value: Any) -> bool:
-    return isinstance(value, jax.Array) and jax.dtypes.issubdtype(value.dtype, jax.dtypes.prng_key)
+from qhtjax.tracing import is_key
 
 
 def function_name(function: Any) -> str:

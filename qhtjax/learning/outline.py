@@ -11,7 +11,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qhtjax.learning.fingerprints import function_name, is_key, numbers_read
+from qhtjax.learning.fingerprints import function_name, numbers_read
+from qhtjax.tracing import is_key
 
 Node = dict[str, Any]
 

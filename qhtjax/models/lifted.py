@@ -11,7 +11,7 @@ import jax.extend.core as core
 import jax.numpy as jnp
 import numpy as np
 
-from qhtjax.tracing import is_concrete
+from qhtjax.tracing import is_concrete, is_key
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,18 +46,19 @@ class Lifted(eqx.Module):
         return jax.tree.unflatten(self.program.outputs, results)
 
 
-def fingerprint(jaxpr: core.Jaxpr, constants: Any = ()) -> bytes:
-    """A digest of a traced function, with these `constants` and those of the functions it calls."""
-    digest = hashlib.sha256(str(jaxpr).encode())
-    for value in (*constants, *_inner_constants(jaxpr)):
-        is_key = jnp.issubdtype(value.dtype, jax.dtypes.prng_key)
-        digest.update(np.asarray(jax.random.key_data(value) if is_key else value).tobytes())
+def fingerprint(jaxpr: Any, constants: Any = (), text: str | None = None) -> bytes:
+    """A digest of a traced function: its `text`, these `constants`, and those that it holds."""
+    digest = hashlib.sha256((text or str(jaxpr)).encode())
+    for value in filter(is_concrete, (*constants, *_constants(jaxpr))):
+        digest.update(np.asarray(jax.random.key_data(value) if is_key(value) else value).tobytes())
     return digest.digest()
 
 
-def _inner_constants(jaxpr: core.Jaxpr) -> Iterator[Any]:
-    for equation in jaxpr.eqns:
-        for parameter in jax.tree.leaves(equation.params):
-            yield from filter(is_concrete, getattr(parameter, "consts", ()))
-        for body in core.jaxprs_in_params(equation.params):
-            yield from _inner_constants(body)
+def _constants(jaxpr: Any) -> Iterator[Any]:
+    """Its text leaves out the larger ones."""
+    yield from getattr(jaxpr, "consts", ())
+    for atoms in *(equation.invars for equation in jaxpr.eqns), jaxpr.outvars:
+        yield from (atom.val for atom in atoms if isinstance(atom, core.Literal))
+    for inner in jax.tree.leaves([equation.params for equation in jaxpr.eqns]):
+        if hasattr(inner, "eqns"):
+            yield from _constants(inner)
