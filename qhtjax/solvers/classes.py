@@ -10,7 +10,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
-from qhtjax.tracing import array_module, is_concrete
+from qhtjax.tracing import array_module, full_precision, is_concrete
 
 MOST_LINKED = 64  # classes that feed or are fed; more are merged with their neighbours
 _FEW = 4  # levels, which may be unrolled and so are never grouped
@@ -105,6 +105,7 @@ def _on_host(condense: Callable, size: int, *given: Any) -> Classes | None:
     return _classes(reaches, labels, size)
 
 
+@full_precision
 def _closure(links: Any) -> Any:
     reaches = links | np.eye(len(links), dtype=bool)
     for _ in range(max(len(links) - 2, 0).bit_length()):
