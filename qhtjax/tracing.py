@@ -200,7 +200,16 @@ def _while_differentiated(primals: Any, tangents: Any) -> tuple[Array, Array]:
 
 def held(tree: T) -> T:
     """`tree` with no derivative. What is concrete stays so."""
-    return jax.tree.map(lambda x: x if is_concrete(x) else jax.lax.stop_gradient(x), tree)
+    return jax.tree.map(
+        lambda x: x if is_concrete(x) else jnp.asarray(jax.lax.stop_gradient(x)), tree
+    )
+
+
+def as_primals(primals: T, tangents: T) -> T:
+    """For a derivative's rule, which gets a Python number back as the number that was given."""
+    return jax.tree.map(
+        lambda x, change: x if change is None else jnp.asarray(x), primals, tangents
+    )
 
 
 class RealLeaves(eqx.Module):

@@ -20,7 +20,7 @@ from qhtjax.engine.histograms import AROUND, DirectRecords, Histogram, TiltedRec
 from qhtjax.engine.monte_carlo import Test
 from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.scores import score
-from qhtjax.tracing import compiled, held, is_concrete
+from qhtjax.tracing import as_primals, compiled, held, is_concrete
 
 _NEAREST = 0.2  # of the errors, at most, on each side of a threshold
 _MOST_STEPS = 2**14  # of the borders on one side of all thresholds together
@@ -61,7 +61,7 @@ def _slopes_jvp(primals: tuple, tangents: tuple) -> tuple:
             *records.histograms(fixed.log_threshold, borders), test, borders
         )
 
-    inputs = without_derivative(primals[:2], _NO_SECOND)
+    inputs = without_derivative(as_primals(primals, tangents)[:2], _NO_SECOND)
     return _slopes(*primals), eqx.filter_jvp(surrogates, inputs, tangents[:2])[1]
 
 

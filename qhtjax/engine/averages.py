@@ -18,7 +18,7 @@ from qhtjax.engine.noise import Count, Words, trajectory_keys
 from qhtjax.engine.scores import Held, fold_tiles, lay_out_reversibly, score
 from qhtjax.engine.tuning import on_host
 from qhtjax.status import worst
-from qhtjax.tracing import held, now
+from qhtjax.tracing import as_primals, held, now
 
 _FEW = 2  # means, up to which one pass finds the derivative of each by every input
 
@@ -73,7 +73,7 @@ def average(plain: Ensemble, scored: Ensemble | None, *, count: int, progress: b
 
 @average.def_jvp
 def _average_jvp(primals: tuple, tangents: tuple, *, count: int, progress: bool) -> tuple:
-    apart = primals[1] is not None
+    primals, apart = as_primals(primals, tangents), primals[1] is not None
     schedule = primals[apart].schedule.for_derivatives()
     ensemble, tangent = (
         dataclasses.replace(x[apart], schedule=schedule) for x in (primals, tangents)

@@ -19,7 +19,7 @@ from qhtjax.engine.tilted.pilot import Aim, improve
 from qhtjax.engine.tilted.population import Population, Reversal, Tilt, run_population
 from qhtjax.engine.tuning import call, on_host
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module, compiled, held, now, on_cpu
+from qhtjax.tracing import array_module, as_primals, compiled, held, now, on_cpu
 
 MOST_RECORDS = 2**26
 _FEWEST_POPULATIONS, _SMALLEST = 32, 64
@@ -144,7 +144,7 @@ def _populations(steppers: Steppers, key: Array, tilt: Tilt, *, sampler: Sampler
 
 @_populations.def_jvp
 def _populations_jvp(primals: tuple, tangents: tuple, *, sampler: Sampler) -> tuple:
-    steppers, key, tilt = primals
+    steppers, key, tilt = as_primals(primals, tangents)
     return eqx.filter_jvp(lambda x: sampler.reversibly(x, key, tilt), (steppers,), tangents[:1])
 
 
