@@ -38,6 +38,11 @@ def now(concrete: bool) -> contextlib.AbstractContextManager:
     return jax.core.eval_context() if concrete else contextlib.nullcontext()
 
 
+def float64_if(outermost: bool) -> contextlib.AbstractContextManager:
+    """If `outermost`, a context that allows float64. Traced work must keep JAX's setting."""
+    return jax.enable_x64(True) if outermost else contextlib.nullcontext()
+
+
 def array_module(*trees: Any) -> ModuleType:
     """NumPy for concrete values, which stay concrete and compile nothing; else `jax.numpy`."""
     return np if is_concrete(*trees) else jnp
@@ -178,6 +183,16 @@ def with_tangent(function: Callable[[Any], T], tangent: Callable[[Any], T], valu
     return wrapped(value)
 
 
+def bounded_loop(times: Array, step: Callable[[Array, T], T], carry: T, most: int) -> T:
+    """`jax.lax.fori_loop` for a traced number of `times` up to `most`, which has a reverse mode."""
+
+    def maybe(carry: T, index: Array) -> tuple[T, None]:
+        taken = functools.partial(step, index)
+        return jax.lax.cond(index < times, taken, lambda same: same, carry), None
+
+    return jax.lax.scan(maybe, carry, jnp.arange(most, dtype=jnp.int32))[0]
+
+
 def forbid_derivative(value: T, message: str) -> T:
     """Return `value`, but raise `message` if a derivative flows through it."""
 
@@ -210,6 +225,17 @@ def as_primals(primals: T, tangents: T) -> T:
     return jax.tree.map(
         lambda x, change: x if change is None else jnp.asarray(x), primals, tangents
     )
+
+
+def deferred(make: Callable[..., T], *inputs: Any) -> Callable[[], T]:
+    """`make(*inputs)` as a pytree to call, so that only a derivative's rule need pay for it.
+
+    `make` must close over nothing traced. A function in `inputs` might, so then it runs at once.
+    """
+    if any(map(callable, jax.tree.leaves(inputs))):
+        return eqx.Partial(lambda made: made, make(*inputs))
+    known, traced = eqx.partition(inputs, is_concrete)  # a rule would see even the known as traced
+    return eqx.Partial(lambda traced: make(*eqx.combine(known, traced)), traced)
 
 
 class RealLeaves(eqx.Module):

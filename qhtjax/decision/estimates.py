@@ -1,11 +1,9 @@
 """Monte Carlo estimates with their uncertainty."""
 
-import statistics
-
 import jax.numpy as jnp
 from jax import Array
 
-from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.estimates import Estimate, normal_reach
 
 
 def proportion(events: Array, trials: Array, confidence: float) -> Estimate:
@@ -14,7 +12,7 @@ def proportion(events: Array, trials: Array, confidence: float) -> Estimate:
     With no events the interval runs from 0 to about `3.8/trials` at 95%, and the standard error
     is that of one event, so neither claims certainty.
     """
-    z = statistics.NormalDist().inv_cdf((1 + confidence) / 2)
+    z = normal_reach(confidence)
     value, half = events / trials, z**2 / (2 * trials)
     reach = value + half + jnp.sqrt(half * (half + 2 * value * (1 - value)))
     high = jnp.where(value < 1, jnp.minimum(reach / (1 + 2 * half), 1), 1)

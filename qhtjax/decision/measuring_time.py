@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 from collections.abc import Callable
 from typing import Any
 
@@ -17,7 +16,7 @@ from qhtjax.decision.likelihood_ratio import check_priors
 from qhtjax.decision.limit.bound import quantum_limit
 from qhtjax.decision.limit.finite import array_lengths
 from qhtjax.decision.rules import bayes_threshold
-from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.estimates import Estimate, normal_reach
 from qhtjax.engine.tuning import on_host
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel, Clock, check_models
@@ -181,5 +180,5 @@ def _crossing(history: ErrorsOverTime, target: float, guess: float, confidence: 
     value = times[before] + share * (times[after] - times[before])
     low = times[:after][errors.low[:after] > target].max(initial=0)
     high = max(times[(errors.high <= target).argmax()], times[after])
-    error = (high - low) / (2 * statistics.NormalDist().inv_cdf((1 + confidence) / 2))
+    error = (high - low) / (2 * normal_reach(confidence))
     return Estimate(*(jnp.asarray(x, errors.value.dtype) for x in (value, error, low, high)))

@@ -11,12 +11,11 @@ from qhtjax.decision.errors import error_probabilities, is_zero
 from qhtjax.decision.inversion import exact_error_probabilities
 from qhtjax.decision.weighted import is_exact
 from qhtjax.design.descent import Descent, Optimum
-from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.estimates import Estimate, normal_estimate
 from qhtjax.status import python_integer
 
 OBJECTIVES = "bayes_error", "chernoff_exponent", "chernoff_rate"
 _FINAL_SHARE = 32  # times the trajectories of a step
-_REACH = 1.959964  # standard errors on each side of a 95% interval
 
 
 def design_measurement(
@@ -106,4 +105,4 @@ def _exponent(bounds: Any, objective: str) -> Estimate:
     value, error = getattr(bounds, name), getattr(bounds, f"{name}_error")
     if value is None:
         raise ValueError('Models that depend on time have no rate: use "chernoff_exponent".')
-    return Estimate(value, error, value - _REACH * error, value + _REACH * error)
+    return normal_estimate(value, error, 0.95)

@@ -64,8 +64,10 @@ class _Source(NamedTuple):
 
 
 @eqx.filter_custom_jvp
-def average(plain: Ensemble, scored: Ensemble | None, *, count: int, progress: bool) -> Moments:
-    """The moments of `plain`. The mean has the derivative of `scored`, if there is one."""
+def average(
+    plain: Ensemble, scored: Callable[[], Ensemble] | None, *, count: int, progress: bool
+) -> Moments:
+    """The moments of `plain`. The mean has the derivative of `scored()`, if there is one."""
     kept = numbers_kept(plain.steppers, plain.schedule, plain.wanted)
     layout = lay_out(plain.steppers, count, plain.schedule.bins, kept)
     return _fold(_values, plain, count, layout, progress).moments
@@ -73,11 +75,14 @@ def average(plain: Ensemble, scored: Ensemble | None, *, count: int, progress: b
 
 @average.def_jvp
 def _average_jvp(primals: tuple, tangents: tuple, *, count: int, progress: bool) -> tuple:
-    primals, apart = as_primals(primals, tangents), primals[1] is not None
-    schedule = primals[apart].schedule.for_derivatives()
-    ensemble, tangent = (
-        dataclasses.replace(x[apart], schedule=schedule) for x in (primals, tangents)
-    )
+    plain, scored = as_primals(primals, tangents)
+    mean_of = functools.partial(average, count=count, progress=progress)
+    if scored is not None:
+        change = eqx.filter_jvp(lambda make: mean_of(make(), None).mean, (scored,), tangents[1:])[1]
+        return mean_of(plain, scored), Moments(None, change, None, None)  # type: ignore[arg-type]
+
+    schedule = plain.schedule.for_derivatives()
+    ensemble, tangent = (dataclasses.replace(x, schedule=schedule) for x in (plain, tangents[0]))
     moves = jax.tree.map(lambda _, change: change is not None, ensemble, tangent)
     moving, fixed = eqx.partition(ensemble, moves)
     kept = numbers_kept(ensemble.steppers, ensemble.schedule, ensemble.wanted)
@@ -93,10 +98,8 @@ def _average_jvp(primals: tuple, tangents: tuple, *, count: int, progress: bool)
 
         sums, changes = jax.jvp(fold, (moving,), (tangent,))
         change = changes.surrogate
-    if apart:
-        moments = average(*primals, count=count, progress=progress)
-    else:  # the zeros that are added here carry the second derivative
-        moments = sums.moments._replace(mean=sums.moments.mean + score(sums.surrogate) / count)
+    # The zeros that are added here carry the second derivative.
+    moments = sums.moments._replace(mean=sums.moments.mean + score(sums.surrogate) / count)
     return moments, Moments(None, change / count, None, None)  # type: ignore[arg-type]
 
 

@@ -1,5 +1,6 @@
 """A result with its uncertainty."""
 
+import statistics
 from typing import Any, TypeVar
 
 import equinox as eqx
@@ -25,6 +26,16 @@ def check_confidence(confidence: Any) -> float:
     if python_number(confidence, "confidence") >= 1:
         raise ValueError(f"`confidence` must lie between 0 and 1, not {confidence}.")
     return float(confidence)
+
+
+def normal_reach(confidence: float) -> float:
+    """The standard errors on each side of a normal interval."""
+    return statistics.NormalDist().inv_cdf((1 + confidence) / 2)
+
+
+def normal_estimate(value: Any, error: Any, confidence: float) -> Estimate:
+    reach = normal_reach(confidence) * error
+    return Estimate(value, error, value - reach, value + reach)
 
 
 def guard_error_bars(tree: T) -> T:

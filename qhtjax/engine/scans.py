@@ -1,6 +1,5 @@
 """Loops whose reverse mode keeps a number of states that grows as the root of their length."""
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -9,6 +8,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+
+from qhtjax.tracing import bounded_loop
 
 T = TypeVar("T")
 
@@ -85,11 +86,7 @@ def for_loop(times: Array, step: Callable[[Array, T], T], carry: T, most: int | 
     """A short `while_loop` for a traced number of `times`, of which reverse mode keeps all."""
     if most is None:
         return jax.lax.fori_loop(np.int32(0), times, step, carry)
-
-    def maybe(index: Array, carry: T, _: None) -> tuple[T, None]:
-        return _if(lambda _: index < times, functools.partial(step, index))(carry), None
-
-    return counted_scan(maybe, carry, None, most)[0]
+    return bounded_loop(times, step, carry, most)
 
 
 def _if(condition: Callable[[T], Any], step: Callable[[T], T]) -> Callable[[T], T]:

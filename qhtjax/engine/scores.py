@@ -18,8 +18,8 @@ from jax.ad_checkpoint import checkpoint_name
 
 from qhtjax.engine.chunks import Layout, lay_out
 from qhtjax.engine.hosts import shared_chunks
-from qhtjax.engine.loop import AbstractProposal, Schedule, Steppers
-from qhtjax.engine.noise import Count, Words, block_noise
+from qhtjax.engine.loop import AbstractProposal, Draw, Schedule, Steppers
+from qhtjax.engine.noise import Count, Words
 from qhtjax.engine.scans import KEPT, counted_scan, recomputed
 from qhtjax.engine.tuning import call, on_host, staged_call
 from qhtjax.solvers.bin_map import Outcome
@@ -37,8 +37,7 @@ class Held(AbstractProposal):
     keys: Words
 
     def block(self, steppers: Steppers, schedule: Schedule, first: Array, supplied: Any) -> Any:
-        shape, dtype = steppers[-1].noise_shape, steppers[-1].dtype
-        return block_noise(self.keys, first, schedule.block, schedule.even, shape, dtype)
+        return Draw(self.keys).block(steppers[-1:], schedule, first, supplied)
 
     def outcome(
         self, steppers: Steppers, shared: Sequence, states: Sequence, given: Any
@@ -56,7 +55,7 @@ class Either(AbstractProposal):
     def block(self, steppers: Steppers, schedule: Schedule, first: Array, supplied: Any) -> Any:
         drawers = {each.noise_shape: each for each in steppers[-2:]}
         noise = {
-            shape: Held(self.keys).block((each,), schedule, first, None)
+            shape: Draw(self.keys).block((each,), schedule, first, None)
             for shape, each in drawers.items()
         }
         return [noise[each.noise_shape] for each in steppers[-2:]]

@@ -1,6 +1,5 @@
 """Means over simulated trajectories, with derivatives that are right through clicks."""
 
-import statistics
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -12,19 +11,19 @@ from jax import Array
 
 from qhtjax.engine.averages import Ensemble, average
 from qhtjax.engine.batch import Results, Wanted
-from qhtjax.engine.estimates import Estimate, check_confidence, guard_error_bars
+from qhtjax.engine.estimates import Estimate, check_confidence, guard_error_bars, normal_estimate
 from qhtjax.engine.loop import Schedule, Steppers
 from qhtjax.engine.noise import check_key, check_trajectories
 from qhtjax.engine.resampling import without_derivative
 from qhtjax.inference.jumps import first_jump, reads
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
-from qhtjax.inference.scoring import plan_scoring
+from qhtjax.inference.reports import drawn_record, readout_of
+from qhtjax.inference.scoring import needs_drawers, plan_drawers
 from qhtjax.inference.simulation import Simulation
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, check_models
 from qhtjax.models.lifted import Lifted
-from qhtjax.records.record import Record
 from qhtjax.status import Status, conclude, worst
-from qhtjax.tracing import array_module, as_numbers, compiled, held, is_concrete
+from qhtjax.tracing import array_module, as_numbers, compiled, deferred, held, is_concrete
 
 _JUMPS = (
     "`function` makes a discrete choice (`{}`) from a state or a parameter, and a derivative would "
@@ -103,29 +102,22 @@ def expectation(
     """
     check_models(model)
     check_key(key)
-    spread = statistics.NormalDist().inv_cdf((1 + check_confidence(confidence)) / 2)
+    confidence = check_confidence(confidence)
     count = check_trajectories(trajectories, least=2)
     clock = Clock.covering(duration, dt)
     steppers, planned = plan_all([model], clock, solver=solver, throw=throw, draws=True)
-    filters, drawers, edge = plan_scoring([model], steppers, clock, solver)
-
-    def readout(stepper: AbstractStepper) -> Any:
-        return (
-            stepper.readout(observables) if observables is not None and len(observables) else None
-        )
-
     saves = schedule_for(clock, save_every)
-    example = _example(model, steppers[0], readout(steppers[0]), saves)
+    example = _example(model, steppers[0], readout_of(steppers[0], observables), saves)
     summand = Lifted.of(_on_parts(function, model, clock, saves, steppers[0].dtype), example)
     used = _Parts(*map(any, _by_part(example, reads(summand.jaxpr))))
     if not continuous:
-        summand, (steppers, filters) = _guard_jumps(summand, example, (steppers, filters))
+        summand, steppers = _guard_jumps(summand, example, steppers)
     schedule = saves if used.states or used.expectations else schedule_for(clock, None)
     shapes = eqx.filter_eval_shape(summand, example)
 
-    def ensemble(steppers: Steppers) -> Ensemble:
+    def ensemble(steppers: Steppers, summand: Lifted, key: Array, observables: Any) -> Ensemble:
         wanted = Wanted(
-            readout(steppers[0]) if used.expectations else None,
+            readout_of(steppers[0], observables) if used.expectations else None,
             states=used.states,
             record=used.increments or used.counts,
         )
@@ -133,13 +125,18 @@ def expectation(
         size = sum(leaf.size for leaf in jax.tree.leaves(shapes))
         return Ensemble(steppers, wanted, _OnTile(summand, example), key, root_dt, schedule, size)
 
-    scored = ensemble((*filters, *drawers)) if drawers else None
-    moments = average(ensemble(steppers), scored, count=count, progress=progress)
+    def with_drawer(model: AbstractModel, *inputs: Any) -> Ensemble:
+        filters, drawers = plan_drawers([model], clock, solver)
+        return ensemble(filters + drawers, *inputs)
+
+    inputs = summand, key, observables
+    scored = deferred(with_drawer, model, *inputs) if needs_drawers([model], steppers) else None
+    moments = average(ensemble(steppers, *inputs), scored, count=count, progress=progress)
     xp = array_module(moments)
     error = xp.sqrt(held(moments.squares) / count / (count - 1))
-    columns = moments.mean, error, moments.mean - spread * error, moments.mean + spread * error
-    estimate = Estimate(*(_unflatten(jnp.asarray(column), shapes) for column in columns))
-    return guard_error_bars(conclude(estimate, worst(planned, edge, moments.status), throw))
+    flat = normal_estimate(moments.mean, error, confidence)
+    estimate = jax.tree.map(lambda column: _unflatten(jnp.asarray(column), shapes), flat)
+    return guard_error_bars(conclude(estimate, worst(planned, moments.status), throw))
 
 
 def _example(
@@ -176,11 +173,7 @@ def _on_parts(
         return jnp.asarray(value).astype(dtype)
 
     def summand(parts: _Parts) -> Any:
-        record = None
-        if model.channel_kinds:
-            counts, outcomes = (None, parts.counts) if model.alternatives else (parts.counts, None)
-            arrays = {"increments": parts.increments, "counts": counts, "outcomes": outcomes}
-            record = Record.unchecked(dt=float(clock.dt), start=0.0, **arrays)
+        record = drawn_record(model, float(clock.dt), 0.0, parts.increments, parts.counts)
         times, status = jnp.asarray(edge_times(clock, saves), dtype), jnp.int32(Status.OK)
         values = jax.tree.map(real, function(Simulation(record, times, *parts[2:], status)))
         if not sum(leaf.size for leaf in jax.tree.leaves(values)):
@@ -196,7 +189,7 @@ def _by_part(example: _Parts, flags: list[bool]) -> list[list[bool]]:
     return [jax.tree.leaves(x) for x in jax.tree.unflatten(jax.tree.structure(example), flags)]
 
 
-def _guard_jumps(summand: Lifted, example: _Parts, steppers: Any) -> tuple[Lifted, Any]:
+def _guard_jumps(summand: Lifted, example: _Parts, steppers: Steppers) -> tuple[Lifted, Steppers]:
     """Refuse a derivative that would move a state or a parameter across a jump of `summand`."""
 
     def guard(tree: Any, variables: list) -> Any:

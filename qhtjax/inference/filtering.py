@@ -10,6 +10,7 @@ from qhtjax.engine.batch import Results, Wanted
 from qhtjax.inference.clicks.filtering import replay_tags
 from qhtjax.inference.pieces import replay_pieces
 from qhtjax.inference.replay import replay
+from qhtjax.inference.reports import readout_of
 from qhtjax.models.interface import AbstractModel, AbstractStepper
 from qhtjax.records.record import Record
 from qhtjax.records.tags import TimeTags
@@ -97,9 +98,7 @@ def wanted_by_filter(
     observables: Sequence[Any] | None, save_states: bool
 ) -> Callable[[AbstractStepper], Wanted]:
     def want(stepper: AbstractStepper) -> Wanted:
-        readout = (
-            None if observables is None or not len(observables) else stepper.readout(observables)
-        )
+        readout = readout_of(stepper, observables)
         return Wanted(readout, states=save_states, signals=True, log_likelihoods=True)
 
     return want

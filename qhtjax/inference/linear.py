@@ -20,7 +20,7 @@ from qhtjax.models.gaussian.system import (
 from qhtjax.models.modulated import pin_functions
 from qhtjax.solvers.doubling import Riccati
 from qhtjax.status import enforce, worst
-from qhtjax.tracing import array_module, compiled, is_concrete, is_staging, real_dtype
+from qhtjax.tracing import array_module, compiled, float64_if, is_concrete, is_staging, real_dtype
 
 _LEAST_STEPS = 256  # so that the solver cannot step over a pulse
 _MOST_STEPS = 16**4
@@ -108,7 +108,7 @@ def best_precision(models: Any, *inputs: Any) -> Iterator[Precision]:
     """Compute in float64 where JAX allows it, which includes every concrete, outermost call."""
     result = real_dtype(*models)
     traced = not is_concrete(inputs) or is_staging()
-    with contextlib.nullcontext() if traced else jax.enable_x64(True), np.errstate(over="ignore"):
+    with float64_if(not traced), np.errstate(over="ignore"):
         yield Precision(np.dtype(jax.dtypes.canonicalize_dtype(np.float64)), result, traced)
 
 

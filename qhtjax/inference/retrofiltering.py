@@ -23,6 +23,7 @@ from qhtjax.inference.effects import (
 )
 from qhtjax.inference.preparation import edge_times, schedule_for
 from qhtjax.inference.replay import Run, plan_run
+from qhtjax.inference.reports import if_any, readout_of
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel
 from qhtjax.models.linear_form import AbstractLinearForm
@@ -83,7 +84,7 @@ def retrofilter(
     >>> print(*(f"{z:.4f}" for z in result.expectations[:, 0]))  # tanh 1.4, tanh 0.8, 0
     0.8854 0.6640 0.0000
     """
-    observables = observables if observables is not None and len(observables) else None
+    observables = if_any(observables)
     if isinstance(model, GaussianModel):
         run, backward = plan_run([model], record, solver=solver, throw=throw), _gaussian
     else:
@@ -148,8 +149,7 @@ def _linear(
         status = worst(status, run.unflatten(filtered.status))
 
     stepper = backward_stepper(form, schedule)
-    readout = None if observables is None else stepper.readout(observables)
-    wanted = Wanted(readout, states=save_states, log_likelihoods=True)
+    wanted = Wanted(readout_of(stepper, observables), states=save_states, log_likelihoods=True)
     results = run_backward(run, stepper, schedule, final_effect, wanted, progress)
     saved = results.saved
     assert saved.log_likelihoods is not None

@@ -18,11 +18,23 @@ def plan_scoring(
     Without counters, the models' own `steppers` do both, and there are no others.
     """
     status = edge_status(models, clock, counters=False)
-    if is_concrete(steppers) or not models[0].channels[1]:
+    if not needs_drawers(models, steppers):
         return steppers, (), status
+    return *plan_drawers(models, clock, solver), status
+
+
+def needs_drawers(models: Sequence[AbstractModel], steppers: Steppers) -> bool:
+    """Whether a derivative may make clicks possible that the models' own `steppers` never draw."""
+    return not is_concrete(steppers) and bool(models[0].channels[1])
+
+
+def plan_drawers(
+    models: Sequence[AbstractModel], clock: Clock, solver: Any
+) -> tuple[Steppers, Steppers]:
+    """For each model, the filter to differentiate, and another that draws its records."""
     changed = [change(model, clock) for change in (nudged, darkened) for model in models]
     planned = plan_all(changed, clock, solver=solver, throw=False, draws=True)[0]
-    return planned[: len(models)], held(planned[len(models) :]), status
+    return planned[: len(models)], held(planned[len(models) :])
 
 
 def plan_judges(

@@ -10,7 +10,7 @@ from jax import Array
 
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.rows import Matrix, binary_exponent, power_of_two
-from qhtjax.tracing import once
+from qhtjax.tracing import bounded_loop, once
 
 T = TypeVar("T")
 
@@ -101,11 +101,7 @@ def taylor_change(apply: Callable[[Array], Array], start: Array, order: int) -> 
 
 def repeat(function: Callable[[T], T], value: T, times: Array, most: int = MAX_DOUBLINGS) -> T:
     """Apply `function` a traced number of `times`, in a way that reverse mode can follow."""
-
-    def step(value: T, index: Array) -> tuple[T, None]:
-        return jax.lax.cond(index < times, function, lambda same: same, value), None
-
-    return jax.lax.scan(step, value, jnp.arange(most, dtype=jnp.int32))[0]
+    return bounded_loop(times, lambda _, value: function(value), value, most)
 
 
 def exponential(matrix: Array) -> NearIdentity:

@@ -1,6 +1,7 @@
 """diffrax's own SDE solvers, taking one step a bin."""
 
 import math
+from collections.abc import Callable
 from typing import Any, ClassVar
 
 import diffrax
@@ -77,25 +78,46 @@ class StraightPath(diffrax.AbstractPath):
         return increments
 
 
+Terms = Callable[[StraightPath], Any]  # an equation's terms for diffrax, given its record
+
+
+def step_lanes(
+    solver: diffrax.AbstractSolver, terms: Terms, vectors: Array, slopes: Array, width: Array
+) -> Array:
+    """One step of `solver` for each column of `vectors`, on a record with those `slopes`."""
+    start = jnp.zeros_like(width)
+
+    def step(vector: Array, slope: Array) -> Array:
+        equation = terms(StraightPath(slope))
+        memory = solver.init(equation, start, width, vector, None)
+        return solver.step(equation, start, width, vector, None, memory, False)[0]
+
+    return jax.vmap(step, 1, 1)(vectors, slopes)
+
+
+def absorb_linear(
+    solver: diffrax.AbstractSolver, terms: Terms, total: Callable, state: Rows, outcome: Outcome
+) -> tuple[Rows, Array]:
+    """`absorb` for a linear equation per bin. It gives NaN unless the `total` stays positive."""
+    vectors = rows.stack(state)
+    currents = jnp.asarray(outcome.currents, vectors.dtype).reshape(-1, vectors.shape[1])
+    vectors = step_lanes(solver, terms, vectors, currents, jnp.ones((), vectors.dtype))
+    broken = jnp.where(total(vectors) > 0, 0, jnp.nan).astype(vectors.dtype)
+    return rows.unstack(vectors, state), broken
+
+
 class StockMap(AbstractBinMap):
     equation: _Frozen
     solver: diffrax.AbstractSolver = eqx.field(static=True)
 
     def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
-        vectors = rows.stack(state)
         drift = Drift(self.equation, isinstance(self.solver, diffrax.AbstractStratonovichSolver))
-        start, end = jnp.arange(2, dtype=vectors.dtype)
 
-        def step(vector: Array, increments: Array) -> Array:
-            noise = diffrax.ControlTerm(Diffusion(self.equation), StraightPath(increments))
-            terms: Any = diffrax.MultiTerm(diffrax.ODETerm(drift), noise)
-            memory = self.solver.init(terms, start, end, vector, None)
-            return self.solver.step(terms, start, end, vector, None, memory, False)[0]
+        def terms(record: StraightPath) -> diffrax.MultiTerm:
+            noise = diffrax.ControlTerm(Diffusion(self.equation), record)
+            return diffrax.MultiTerm(diffrax.ODETerm(drift), noise)
 
-        currents = jnp.asarray(outcome.currents, vectors.dtype).reshape(-1, vectors.shape[1])
-        vectors = jax.vmap(step, 1, 1)(vectors, currents)
-        broken = jnp.where(trace(vectors) > 0, 0, jnp.nan).astype(vectors.dtype)
-        return rows.unstack(vectors, state), broken
+        return absorb_linear(self.solver, terms, trace, state, outcome)
 
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         vectors = rows.stack(state)

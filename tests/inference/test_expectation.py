@@ -10,6 +10,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 import qhtjax as qht
+from qhtjax.inference import scoring
 from qhtjax.operators import excited, ground, sigma_minus, sigma_x, sigma_z
 from tests.support import KEY, assert_mean, atom, mean_state
 
@@ -201,3 +202,19 @@ def test_a_counter_s_kets_stay_kets_under_a_derivative():
         return qht.expectation(cavity, lambda run: run.final_state.real**2, **options).value
 
     assert jax.eval_shape(jax.jacfwd(empty), 1.0).shape == (65,)
+
+
+def test_only_a_derivative_plans_the_models_that_it_needs(monkeypatch):
+    planned, plan = [], scoring.plan_all
+    monkeypatch.setattr(scoring, "plan_all", lambda *x, **y: planned.append(x) or plan(*x, **y))
+
+    @jax.jit
+    def clicks(rate):
+        model = qht.MarkovModel(rates=[[0]], initial=[1], click_rates=[rate])
+        options = {"key": KEY, "dt": 0.5, "duration": 1, "trajectories": 8}
+        return qht.expectation(model, lambda run: run.record.counts.sum(), **options).value
+
+    clicks.trace(1.0)
+    assert not planned
+    jax.eval_shape(jax.grad(clicks), 1.0)
+    assert planned

@@ -2,7 +2,6 @@
 
 import functools
 import math
-import statistics
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +12,7 @@ from jax import Array
 
 from qhtjax.decision.confusion import Confusion
 from qhtjax.decision.estimates import proportion, weighted_sum
-from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.estimates import Estimate, normal_estimate
 from qhtjax.status import Status
 from qhtjax.tracing import run_once
 
@@ -91,5 +90,4 @@ def _paired(differences: np.ndarray, labels: np.ndarray, confidence: float) -> E
     shots = np.bincount(labels)
     means, squares = (np.bincount(labels, differences**power) / shots for power in (1, 2))
     error = np.sqrt(np.sum(np.maximum(squares - means**2, 1 / shots) / shots)) / len(shots)
-    reach = statistics.NormalDist().inv_cdf((1 + confidence) / 2) * error
-    return Estimate(means.mean(), error, means.mean() - reach, means.mean() + reach)
+    return normal_estimate(means.mean(), error, confidence)

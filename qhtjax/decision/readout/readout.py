@@ -15,6 +15,7 @@ from qhtjax.decision.readout.comparison import METHODS, ReadoutErrors, compare
 from qhtjax.decision.readout.learning import Blocks, learn
 from qhtjax.decision.readout.scorer import Scorer
 from qhtjax.decision.readout.shots import Format, as_shots
+from qhtjax.engine.estimates import check_confidence
 from qhtjax.status import enforce, python_integer, python_number
 
 MOST_CLASSES = 16
@@ -77,7 +78,7 @@ class Readout(eqx.Module):
         if strange := [x for x in found.tolist() if x not in known]:
             raise ValueError(f"The label {strange[0]!r} is not among those learnt, {known}.")
         numbers = np.array([known.index(x) for x in found.tolist()])[numbers]
-        return self._errors(shots, numbers, None, _share(confidence, "confidence"), progress)
+        return self._errors(shots, numbers, None, check_confidence(confidence), progress)
 
     def _errors(
         self, shots: Any, labels: np.ndarray, chosen: Any, confidence: float, progress: bool
@@ -132,7 +133,7 @@ def learn_readout(
     [0, 1]
     """
     shots, average = as_shots(shots), python_integer(average, "average")
-    dt, confidence = python_number(dt, "dt") * average, _share(confidence, "confidence")
+    dt, confidence = python_number(dt, "dt") * average, check_confidence(confidence)
     classes, labels = _as_labels(labels, shots)
     if not 2 <= len(classes) <= MOST_CLASSES:
         raise ValueError(f"`labels` must name 2 to {MOST_CLASSES} classes, not {len(classes):,}.")

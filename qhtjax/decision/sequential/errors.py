@@ -1,6 +1,5 @@
 """How often Wald's test is wrong, and how long it takes."""
 
-import statistics
 from typing import Any
 
 import equinox as eqx
@@ -13,7 +12,7 @@ from qhtjax.decision.estimates import proportion
 from qhtjax.decision.sampling_options import check_sampling
 from qhtjax.decision.sequential.rule import NO_DERIVATIVE, check_thresholds
 from qhtjax.engine.chunks import progress_bar
-from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.estimates import Estimate, normal_reach
 from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.stopping import Rule, Stops, run_until_stopped
 from qhtjax.engine.tuning import on_host
@@ -128,7 +127,7 @@ def _estimate(
     mean = (both.mean * both.size).sum(1) / trials
     squares = (both.squares + both.size * (both.mean - mean[:, None]) ** 2).sum(1)
     error = jnp.where(trials > 1, jnp.sqrt(squares / trials / (trials - 1)), jnp.inf)
-    reach = statistics.NormalDist().inv_cdf((1 + confidence) / 2) * error
+    reach = normal_reach(confidence) * error
     time = Estimate(mean * dt, error * dt, jnp.maximum(mean - reach, 0) * dt, (mean + reach) * dt)
 
     def pick(estimate: Estimate, index: Any) -> Estimate:

@@ -10,6 +10,7 @@ from jax import Array
 
 from qhtjax.engine.backward import Held
 from qhtjax.inference.effects import cell_weights, plan_linear
+from qhtjax.inference.reports import if_any
 from qhtjax.inference.smoothing.products import combine
 from qhtjax.inference.smoothing.result import Smoothed
 from qhtjax.models.classical.functions import as_observables
@@ -31,7 +32,7 @@ def smooth_hidden(
     run, form = plan_linear(model, record, solver, throw)
     points, cells = model.hidden_points, form.space.cells
     values = coordinates = None
-    if observables is not None and len(observables):
+    if (observables := if_any(observables)) is not None:
         values = as_observables(observables, points, cells)
     if np.issubdtype(points.dtype, np.floating):
         coordinates = points.reshape(-1, *(points.shape[len(cells) :] or (1,))).T

@@ -14,6 +14,7 @@ from qhtjax.engine.loop import Schedule
 from qhtjax.inference import gaussian_effects
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
 from qhtjax.inference.replay import Run, plan_run
+from qhtjax.inference.reports import readout_of
 from qhtjax.inference.smoothing.result import Smoothed
 from qhtjax.models.detectors import AbstractDetector
 from qhtjax.models.gaussian.effects import GaussianEffect, condition
@@ -52,7 +53,7 @@ def smooth_gaussian(
     run = plan_run([model], record, solver=solver, throw=throw)
     stepper: Any = run.steppers[0]
     schedule = schedule_for(run.clock, save_every)
-    readout = None if observables is None or not len(observables) else stepper.readout(observables)
+    readout = readout_of(stepper, observables)
     final, valid = gaussian_effects.check_effect(final_effect, run, stepper.world.scales, throw)
     true, watched = _true_covariances(model, unobserved, run, schedule, solver, throw)
     check_size(run.count * len(schedule.edges) * stepper.state_size * save_states)

@@ -10,6 +10,7 @@ from jax import Array
 
 from qhtjax.engine.backward import Held
 from qhtjax.inference.effects import largest_exponent, plan_linear
+from qhtjax.inference.reports import readout_of
 from qhtjax.inference.smoothing.products import combine, depths_of, jordan_product
 from qhtjax.inference.smoothing.result import Smoothed
 from qhtjax.models.discrete import kraus as operators
@@ -59,13 +60,10 @@ def weak_values(
     7.000
     """
     run, form = _plan_quantum(model, record, solver, throw, "weak_values")
-    seen = (
-        None if observables is None or not len(observables) else form.stepper.readout(observables)
-    )
     times, (states, expectations), total, status = combine(
         run,
         form,
-        _WeakValue(seen, save_states),
+        _WeakValue(readout_of(form.stepper, observables), save_states),
         final_effect=final_effect,
         save_every=save_every,
         throw=throw,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.inference.reports import if_any
 from qhtjax.inference.unobserved.moments import Moments
 from qhtjax.inference.unobserved.populations import standard_error
 from qhtjax.models.modulated import as_array
@@ -119,7 +120,7 @@ class Report(eqx.Module):
 
     @classmethod
     def of(cls, observables: Any, dimension: int, save_states: bool) -> "Report":
-        if observables is None or not len(observables):
+        if if_any(observables) is None:
             return cls(None, True, save_states)
         matrices = [as_array(each, "Each of `observables`") for each in observables]
         if any(matrix.shape != (dimension,) * 2 for matrix in matrices):

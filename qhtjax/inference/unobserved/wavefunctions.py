@@ -10,10 +10,11 @@ import numpy as np
 import scipy.special
 from jax import Array
 
-from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.estimates import Estimate, check_confidence
 from qhtjax.engine.loop import LogSum
 from qhtjax.inference.preparation import edge_times, schedule_for
 from qhtjax.inference.replay import plan_run
+from qhtjax.inference.reports import readout_of
 from qhtjax.inference.unobserved.completion import lost_parts
 from qhtjax.inference.unobserved.kets import KetGuide, KetSetting, OnKets, square_root, unravelled
 from qhtjax.inference.unobserved.particles import History
@@ -25,7 +26,7 @@ from qhtjax.models.modulated import pin_functions, sample
 from qhtjax.models.quantum.equation import state_status
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.record import Record
-from qhtjax.status import Status, conclude, flag, python_number, worst
+from qhtjax.status import Status, conclude, flag, worst
 from qhtjax.tracing import is_concrete, run_once
 
 _FEWEST_PARTICLES = 256
@@ -85,8 +86,7 @@ def filter_wavefunctions(
             "`filter_wavefunctions` takes a `qht.QuantumModel` whose detectors are not adaptive. "
             "Use `qht.filter` for any other."
         )
-    if not python_number(confidence, "confidence") < 1:
-        raise ValueError(f"`confidence` must lie between 0 and 1, not {confidence}.")
+    confidence = check_confidence(confidence)
     census = Census.of(particles, _FEWEST_PARTICLES)
     run = plan_run([OnKets(model, unravelled(model))], record, solver=solver, throw=throw)
     stepper, schedule = run.steppers[0], schedule_for(run.clock, save_every)
@@ -94,13 +94,13 @@ def filter_wavefunctions(
     dark = _dark_counts(model, run.clock, stepper.dtype)
     setting = KetSetting(
         stepper=stepper,
-        readout=stepper.readout(observables) if observables is not None and wanted else None,
+        readout=readout_of(stepper, observables),
         root=square_root(model.initial),
         dark=dark,
         dt=np.array(record.dt, stepper.dtype),
         counters=tuple(k for k, kind in enumerate(model.channel_kinds) if kind == "counts"),
         hidden=len(lost_parts(model)),
-        confidence=float(confidence),
+        confidence=confidence,
     )
     options: Any = {"schedule": schedule, "census": census, "key": key, "progress": progress}
     values, status = run.unflatten(
