@@ -20,7 +20,7 @@ from qhtjax.engine.noise import Words, block_noise
 from qhtjax.engine.scans import MOST_KEPT, counted_scan, recomputed, scan
 from qhtjax.engine.spread import spread
 from qhtjax.models.interface import LONGEST_BLOCK, AbstractStepper
-from qhtjax.solvers.bin_map import Outcome
+from qhtjax.solvers.bin_map import Outcome, either
 from qhtjax.tracing import with_tangent
 
 
@@ -187,7 +187,7 @@ def advance(
         after.append((state, total + log))
     if valid is None:
         return tuple(after), outcome
-    return jax.tree.map(lambda new, old: jnp.where(valid, new, old), tuple(after), block), outcome
+    return either(valid, tuple(after), block), outcome
 
 
 def open_block(tracks: Tracks) -> tuple:
@@ -218,9 +218,12 @@ def sweep(
 
     lanes = len(tracks[0].log_likelihood.rounded)
     stepping = tuple(spread(each, lanes) if schedule.differentiated else each for each in steppers)
+    joins = schedule.block > 2
 
     def run_bin(block: tuple, inputs: Any) -> tuple[tuple, Any]:
-        block, outcome = advance(stepping, proposal, block, *inputs)
+        last, *rest = inputs
+        within = tuple(each.within_block(last) for each in stepping) if joins else stepping
+        block, outcome = advance(within, proposal, block, *rest)
         return block, outcome if keep_outcomes else None
 
     def run_block(
@@ -230,8 +233,13 @@ def sweep(
         bins = first + jnp.arange(schedule.block, dtype=jnp.int32)
         shared = [stepper.prepare(jnp.minimum(bins, stop - 1)) for stepper in steppers]
         given = proposal.block(steppers, schedule, first, supplied)
-        each_bin = shared, given, bins < stop if schedule.padded else None
-        block, outcomes = scan(run_bin, open_block(tracks), each_bin, schedule.block)
+        block = open_block(tracks)
+        if joins:
+            begun = tuple((x.begin_block(y[0]), y[1]) for x, y in zip(stepping, block, strict=True))
+            block = either(first < stop, begun, block) if schedule.padded else begun
+        last = bins + 1 == jnp.minimum(first + schedule.block, stop)
+        each_bin = last, shared, given, bins < stop if schedule.padded else None
+        block, outcomes = scan(run_bin, block, each_bin, schedule.block)
         return close_block(steppers, tracks, block), outcomes
 
     def run_segment(segment: Array, tracks: Tracks, supplied: Any) -> tuple[Tracks, Any]:

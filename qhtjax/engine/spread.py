@@ -18,7 +18,7 @@ from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.tracing import held, stored
 
 _FEWEST_LANES = 16
-_MOST_ENTRIES = 128  # beyond which the copies take too long to compile
+_MOST_ENTRIES = 160  # beyond which the copies take too long to compile
 
 
 class _Spread(eqx.Module):

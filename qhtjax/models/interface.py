@@ -118,6 +118,17 @@ class AbstractStepper(eqx.Module):
     def absorb(self, shared: Any, state: Any, outcome: Outcome) -> tuple[Any, Array]:
         """The linear step: the unnormalised next state, and the log of a factor left out of it."""
 
+    def begin_block(self, state: Any) -> Any:
+        """The state on which the steppers from `within_block` act."""
+        return state
+
+    def within_block(self, last: Array) -> Self:
+        """The stepper for a bin after `begin_block`, which may be the `last` before `settle`.
+
+        If bins begin and end with a half step, those of neighbours can be taken as one.
+        """
+        return self
+
     @abc.abstractmethod
     def draw(self, shared: Any, state: Any, noise: Noise) -> Outcome:
         """The next bin, distributed as `state` predicts."""
@@ -174,6 +185,11 @@ class AbstractStepper(eqx.Module):
     @property
     def varies(self) -> bool:
         """Whether `prepare` has work to do, which more lanes at once would share."""
+        return False
+
+    @property
+    def forgets(self) -> bool:
+        """Whether all bins are alike, and what `suspend` gives may cease to depend on the start."""
         return False
 
     @property
@@ -250,6 +266,12 @@ class AbstractModel(eqx.Module):
             max_counts: The most counts in a bin that it will be given, if known.
             draws: Whether it will also draw bins.
         """
+
+    def plan_alone(
+        self, clock: Clock, *, solver: Any, dtype: Any, trajectories: int
+    ) -> AbstractStepper:
+        """`plan` for so many `trajectories`, which absorb only the bins that they draw."""
+        return self.plan(clock, solver=solver, dtype=dtype, max_counts=None, draws=True)
 
 
 def check_models(*models: Any) -> tuple[int, int]:

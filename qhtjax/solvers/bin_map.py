@@ -3,13 +3,17 @@
 import abc
 import dataclasses
 import itertools
-from typing import NamedTuple, Self
+from typing import NamedTuple, Self, TypeVar
 
 import equinox as eqx
+import jax
+import jax.numpy as jnp
 from jax import Array
 
 from qhtjax.solvers.coordinates import trace
 from qhtjax.solvers.rows import Rows
+
+T = TypeVar("T")
 
 
 class Outcome(NamedTuple):
@@ -60,6 +64,11 @@ class Structure:
         return [range(*pair) for pair in itertools.pairwise([*firsts, self.currents])]
 
 
+def either(condition: Array, first: T, second: T) -> T:
+    """One of two trees of the same structure, by a traced `condition`."""
+    return jax.tree.map(lambda a, b: jnp.where(condition, a, b), first, second)
+
+
 class AbstractBinMap(eqx.Module):
     """The linear, unnormalised map of one bin, on states in real coordinates."""
 
@@ -74,6 +83,14 @@ class AbstractBinMap(eqx.Module):
     @abc.abstractmethod
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         """An outcome distributed as `state` predicts."""
+
+    def begin_block(self, state: Rows) -> Rows:
+        """See `AbstractStepper.begin_block`."""
+        return state
+
+    def within_block(self, last: Array) -> Self:
+        """See `AbstractStepper.within_block`."""
+        return self
 
     def weight(self, state: Rows) -> Array:
         """The total probability in `state`."""

@@ -1,5 +1,8 @@
 """One step of the splitting scheme: a chain of stages, averaged with its reverse."""
 
+import dataclasses
+from typing import Any
+
 import equinox as eqx
 import jax
 import jax.numpy as jnp
@@ -7,14 +10,22 @@ import numpy as np
 from jax import Array
 
 from qhtjax.solvers import rows
-from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
+from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure, either
 from qhtjax.solvers.coordinates import dagger, relative_weights, trace
 from qhtjax.solvers.counts import DirectCountsStage, tabulated_counts
 from qhtjax.solvers.generator import Generator
-from qhtjax.solvers.near_identity import norm
+from qhtjax.solvers.near_identity import NearIdentity, norm
 from qhtjax.solvers.repeated import measure_all
 from qhtjax.solvers.rows import Rows
-from qhtjax.solvers.stages import AbstractStage, FlowStage, Stages, Taylor, run_stages, tabulate
+from qhtjax.solvers.stages import (
+    AbstractStage,
+    FlowStage,
+    MatrixStage,
+    Stages,
+    Taylor,
+    run_stages,
+    tabulate,
+)
 
 
 class Chain(AbstractBinMap):
@@ -23,11 +34,15 @@ class Chain(AbstractBinMap):
     A detector's outcome covers the whole step, so its stage cannot be halved as Strang splitting
     would. Where the order of the stages matters, the mean of both orders gives second order and
     is still completely positive and normalised.
+
+    Attributes:
+        joined: The last stage and then the first, as one, if both are matrices.
     """
 
     forward: Stages
     backward: Stages | None
     order_matters: Array
+    joined: MatrixStage | None
     structure: Structure = eqx.field(static=True)
 
     def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
@@ -48,12 +63,34 @@ class Chain(AbstractBinMap):
         swap = noise.uniforms[1] < self.order_matters[0] / 2
         return jax.tree.map(lambda a, b: jnp.where(swap, b, a), first, second)
 
+    @property
+    def _joins(self) -> bool:
+        return self.joined is not None and self.backward is None
+
+    def begin_block(self, state: Rows) -> Rows:
+        return self.forward[0].apply(state, Outcome((), ()))[0] if self._joins else state
+
+    def within_block(self, last: Array) -> "Chain":
+        if not self._joins:
+            return self
+        end: Any = either(last, self.forward[-1], self.joined)
+        return dataclasses.replace(self, forward=(*self.forward[1:-1], end), joined=None)
+
     def pruned(self) -> "Chain":
-        forward = tuple(stage.pruned() for stage in self.forward)
-        backward = None
+        forward: Any = [stage.pruned() for stage in self.forward]
+        backward = joined = None
         if self.backward is not None and jax.device_get(self.order_matters)[0]:
             backward = tuple(stage.pruned() for stage in self.backward)
-        return Chain(forward, backward, self.order_matters, self.structure)
+        if self.joined is not None:
+            end, both = forward[-1].matrix, self.joined.matrix
+            matrices = [
+                both.pruned(end),
+                *(x.matrix for x in forward if isinstance(x, MatrixStage)),
+            ]
+            # Stages that pass every coordinate on reach none within a bin that its end lacks.
+            if all(matrix.keep is not None for matrix in matrices):
+                forward[-1], joined = MatrixStage(end.pruned(both)), MatrixStage(matrices[0])
+        return Chain(tuple(forward), backward, self.order_matters, joined, self.structure)
 
     @property
     def elementwise(self) -> bool:
@@ -106,7 +143,16 @@ def split(
     backward = None
     if len(structure.channels_by_detector) + bool(structure.counters) > 1:
         backward = link([[stage.reversed() for stage in group] for group in groups[::-1]])
-    return Chain(link(groups), backward, order_matters.astype(generator.dtype)[None], structure)
+    forward, matters = link(groups), order_matters.astype(generator.dtype)[None]
+    return Chain(forward, backward, matters, _joined(forward), structure)
+
+
+def _joined(stages: Stages) -> MatrixStage | None:
+    ends: Any = stages[0], stages[-1]
+    if len(stages) == 1 or not all(isinstance(end, MatrixStage) for end in ends):
+        return None
+    first, last = (NearIdentity(end.matrix.entries, end.matrix.keep) for end in ends)
+    return MatrixStage((first @ last).as_matrix())
 
 
 def _order_matters(operators: Array, detectors: np.ndarray) -> Array:

@@ -150,9 +150,10 @@ class Matrix(eqx.Module):
             return product
         return add(product, each(jnp.multiply, rows, down(self.keep, rows)))
 
-    def pruned(self) -> "Matrix":
-        """The same concrete matrix, with its zeros made known to the compiler."""
-        used = (np.asarray(self.entries) != 0).reshape(-1, *self.entries.shape[-2:]).any(0)
+    def pruned(self, *others: "Matrix") -> "Matrix":
+        """The same concrete matrix, with the zeros that `others` share known to the compiler."""
+        entries = np.stack([np.asarray(each.entries) for each in (self, *others)])
+        used = (entries != 0).reshape(-1, *entries.shape[-2:]).any(0)
         pattern = tuple(tuple(np.flatnonzero(row).tolist()) for row in used)
         keep = self.keep if self.keep is not None and np.asarray(self.keep).any() else None
         return Matrix(self.entries, keep, pattern)

@@ -156,6 +156,10 @@ class QuantumStepper(AbstractStepper):
         return self.maps is None
 
     @property
+    def forgets(self) -> bool:
+        return not self.varies and self.classes is None and self.leaks is None
+
+    @property
     def noise_shape(self) -> NoiseShape:
         return NoiseShape(self.structure.currents, 2 + self.structure.currents, self.solver.steps)
 
@@ -215,6 +219,15 @@ class QuantumStepper(AbstractStepper):
 
     def prepare(self, bins: Array) -> AbstractBinMap | None:
         return jax.vmap(self._build)(bins) if self.maps is None else None
+
+    def begin_block(self, state: State) -> State:
+        if self.maps is None:
+            return state
+        vector = self.maps.begin_block(state.vector)
+        return state._replace(vector=rows.conform(vector, state.vector))
+
+    def within_block(self, last: Array) -> "QuantumStepper":
+        return dataclasses.replace(self, maps=self.maps and self.maps.within_block(last))
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
         vector, scale = coordinates.rescale_exactly(state.vector)
