@@ -109,7 +109,7 @@ def simulate(
     if save_hidden:
         check_hidden(model)
     clock = Clock.covering(duration, dt, start)
-    (stepper,), planned = plan_all([model], clock, solver=solver, throw=throw, draws=True)
+    (stepper,), planned = plan_all([model], clock, solver=solver, throw=throw, alone=count)
 
     readout = None if observables is None or not len(observables) else stepper.readout(observables)
     wanted = Wanted(

@@ -194,10 +194,11 @@ def _bounded(state: Rows) -> Rows:
     row, column, mirror = _indices(state)
     roots = each(lambda population: sqrt(jnp.abs(population)), populations(state))
     is_population = rows.down(row == column, state)
-
-    def bound(x: Array, partner: Array, left: Array, right: Array, diagonal: Any) -> Array:
-        size, limit = sqrt(x * x + partner * partner), left * right
-        return jnp.where(diagonal, jnp.abs(x), jnp.where(size > limit, x * (limit / size), x))
-
     operands = take(state, mirror), take(roots, row), take(roots, column), is_population
-    return each(bound, state, *operands)
+    return each(bounded_entry, state, *operands)
+
+
+def bounded_entry(x: Array, partner: Array, left: Array, right: Array, diagonal: Any) -> Array:
+    """One part of an element, bounded by the roots `left` and `right` of its populations."""
+    size, limit = sqrt(x * x + partner * partner), left * right
+    return jnp.where(diagonal, jnp.abs(x), jnp.where(size > limit, x * (limit / size), x))

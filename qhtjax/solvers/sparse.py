@@ -66,6 +66,11 @@ class AbstractOperator(eqx.Module):
     def conj(self) -> Self:
         return self.map(lambda values: values.conj())
 
+    def head(self, levels: int) -> "AbstractOperator":
+        """The operator on the lowest `levels` alone."""
+        columns = array_module(self).eye(self.dimension, levels, dtype=self.dtype)
+        return Dense(self.apply(columns)[:levels])
+
     def toarray(self) -> Any:
         return self.apply(array_module(self).eye(self.dimension, dtype=self.dtype))
 
@@ -153,6 +158,11 @@ class Banded(AbstractOperator):
     @property
     def dimension(self) -> int:
         return self.bands.shape[-1]
+
+    def head(self, levels: int) -> "Banded":
+        xp = array_module(self)
+        inside = np.add.outer(self.offsets, np.arange(levels)) < levels
+        return Banded.merging(self.offsets, xp.where(inside, xp.asarray(self.bands)[:, :levels], 0))
 
     def _columns(self, sign: int = 1) -> Any:
         """The column of each element. Those outside the matrix wrap round."""

@@ -8,12 +8,15 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.sparse
+import scipy.stats
 from numpy.testing import assert_allclose
 
 import qhtjax as qht
 from qhtjax.models.modulated import as_matrix
 from qhtjax.models.quantum import routes
+from qhtjax.models.quantum.large.reach import levels_reached
 from qhtjax.operators import destroy, fock, number, sigma_minus, sigma_x, sigma_z
+from qhtjax.solvers.formats import structured
 from tests.solvers.test_splitting import every_outcome
 from tests.support import KEY, approx, assert_mean, assert_states, mean_state
 
@@ -68,6 +71,73 @@ def test_sparse_operators_agree_with_dense_ones(name, monkeypatch):
     found = run()
     monkeypatch.setattr(routes, "SMALL", 100)
     jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-7), found, run())
+
+
+BATCHES = {
+    "lowering": CASES["lowering"],
+    "real": cavity(qht.Homodyne(A, efficiency=0.6)),
+    "kets": cavity(qht.Heterodyne(A)),
+    "several": cavity(
+        qht.Heterodyne(0.3 * N, efficiency=0.5),
+        qht.Homodyne(0.5 * (A + A.T)),
+        qht.Homodyne(A + 0.1 * N, phase=1),
+    ),
+    "lossless": cavity(qht.Homodyne(A), initial=np.diag(0.5 ** np.arange(1, 21)) / (1 - 0.5**20)),
+    "diagonal": cavity(qht.Homodyne(A), hamiltonian=N, dissipators=[0.2 * N]),
+    "counter": CASES["number, counter and a varying drive"],
+}
+
+
+@slow
+@pytest.mark.parametrize(
+    "name", [x if x == "lowering" else pytest.param(x, marks=pytest.mark.thorough) for x in BATCHES]
+)
+def test_a_packed_batch_with_joined_half_steps_agrees_with_dense_operators(name, monkeypatch):
+    model = BATCHES[name]
+    record = jax.tree.map(lambda x: np.stack([x] * 8 + [x[::-1]] * 8), noise(model, dt=0.01))
+
+    def run():
+        result = qht.filter(model, record, observables=[A, A.T @ A.T], save_every=3)
+        return result.states, result.expectations, result.signals, result.log_likelihood
+
+    found = run()
+    monkeypatch.setattr(routes, "SMALL", 100)
+    jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-7), found, run())
+
+
+def levels_stepped(model, duration=1.0, trajectories=10**6):
+    clock = qht.models.interface.Clock.covering(duration, 0.01)
+    options = {"solver": None, "dtype": np.float32, "trajectories": trajectories}
+    return len(model.plan_alone(clock, **options).initial)
+
+
+def driven(levels, drive, **changes):
+    a = destroy(levels)
+    settings = {"hamiltonian": drive * (a + a.T), "initial": fock(levels, 0)} | changes
+    return qht.QuantumModel(detectors=[qht.Homodyne(a, efficiency=0.6)], **settings)
+
+
+@pytest.mark.parametrize("drive, duration", [(1, 1), (1, 30), (2, 30), (4, 30)])
+def test_the_levels_that_are_stepped_hold_a_coherent_state(drive, duration):
+    quanta, eps = (2 * drive * (1 - np.exp(-duration / 2))) ** 2, np.finfo(np.float32).eps
+    enough = [
+        n for n in (16, 24, 32, 48, 64, 96) if scipy.stats.poisson.pmf(n - 1, quanta) < eps**2
+    ]
+    model = driven(128, drive)
+    equation = model._equation.map_matrices(structured)
+    assert levels_reached(equation, model.initial, duration, np.float32, 1e12) == [*enough, 128][0]
+    assert levels_reached(equation, model.initial, duration, np.float32, 1e5) == 128
+
+
+@slow
+def test_skipping_empty_levels_changes_no_trajectory(float32):
+    model, a = driven(48, 1), destroy(48)
+    assert levels_stepped(model, trajectories=128) == 16
+    options = {"observables": [a, np.ones((48, 48))], "save_every": 50, "save_states": True}
+    drawn = qht.simulate(model, key=KEY, dt=0.01, duration=1, trajectories=128, **options)
+    filtered = qht.filter(model, drawn.record[:2], **options)
+    assert_allclose(drawn.states[:2], filtered.states, atol=3e-6)
+    assert_allclose(drawn.expectations[:2], filtered.expectations, atol=1e-5)
 
 
 def test_any_pattern_of_zeros_acts_as_its_matrix():

@@ -200,6 +200,14 @@ class QuantumModel(AbstractModel):
             return adaptive.plan(self._equation, self.controllers, *run)
         return routes.plan(self._equation, *run)
 
+    def plan_alone(
+        self, clock: Clock, *, solver: Any, dtype: Any, trajectories: int
+    ) -> AbstractStepper:
+        if self.controllers:
+            return super().plan_alone(clock, solver=solver, dtype=dtype, trajectories=trajectories)
+        run = self.initial, clock, solver, dtype, None, True, self.truncated
+        return routes.plan(self._equation, *run, alone=trajectories)
+
     # The linear filtering equation df = 𝓛f dt + Σ 𝒞f dY, for diffrax. The likelihood is tr f.
 
     @property

@@ -36,7 +36,7 @@ _MARGIN = 1.25  # for the states that a run visits being other than the typical 
 
 
 class Request(NamedTuple):
-    """The arguments of `plan`."""
+    """The arguments of `plan`. `alone` counts trajectories that absorb only what they draw."""
 
     equation: MasterEquation
     initial: Any
@@ -46,6 +46,7 @@ class Request(NamedTuple):
     max_counts: int | None
     draws: bool
     truncated: Truncated
+    alone: int = 0
 
 
 def check_inputs(equation: MasterEquation, initial: Any, clock: Clock) -> Any:

@@ -85,14 +85,15 @@ def plan(
     max_counts: int | None,
     draws: bool,
     truncated: Truncated,
+    alone: int = 0,
 ) -> AbstractStepper:
-    """See `AbstractModel.plan`."""
+    """See `AbstractModel.plan` and `Request`."""
     arguments = equation, initial, clock, solver, dtype, max_counts, draws
     if gives_kets(equation, initial):
-        return plan_kets(*arguments, truncated)
+        return plan_kets(*arguments, truncated, alone)
     check_size(equation.dimension, _KETS_NEED)
     if equation.dimension > SMALL and _is_plain(solver):
-        stepper = _plan_sparse(_request(*arguments, truncated))
+        stepper = _plan_sparse(_request(*arguments, truncated, alone))
         if stepper is not None:
             return stepper
     return planning.plan(*arguments, truncated=truncated)
@@ -107,6 +108,7 @@ def plan_kets(
     max_counts: int | None,
     draws: bool,
     truncated: Truncated,
+    alone: int = 0,
 ) -> LargeStepper:
     """A run on kets, at any size and for any detectors. The caller vouches that nothing is lost."""
     if not _is_plain(solver):
@@ -114,7 +116,7 @@ def plan_kets(
             "A model that runs on kets takes neither sub-steps nor another solver. Use a smaller "
             "`dt`, or give `initial` as a density matrix."
         )
-    request = _request(equation, initial, clock, solver, dtype, max_counts, draws, truncated)
+    request = _request(equation, initial, clock, solver, dtype, max_counts, draws, truncated, alone)
     return large.plan(request, kets=True, shows_kets=True)
 
 

@@ -5,9 +5,10 @@ cancel, so that a stiff decay takes about c + 6√c of them, where plain Taylor 
 """
 
 import dataclasses
+import functools
 import math
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import jax
@@ -18,10 +19,9 @@ from jax import Array
 
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.generator import Flow
-from qhtjax.solvers.large.stencil import Planes, Stencil, Taps, taps_of, to_planes
+from qhtjax.solvers.large.planes import Planes
+from qhtjax.solvers.large.stencil import Stencil, Taps, taps_of
 from qhtjax.tracing import array_module, once
-
-T = TypeVar("T")
 
 _REACH = 3.0  # the most that the norm may exceed the damping in one step, as terms then cancel
 _MOST_DAMPING = 20.0  # in one step
@@ -93,84 +93,85 @@ class Polynomial:
 
 
 class Exponential(eqx.Module):
-    """`exp(flow)`, prepared as one step's `flow` and the `damping` that was taken out of it."""
+    """`exp(flow)`, prepared as one step's `flow` and the `damping` that was taken out of it.
+
+    `taps` are the same map as `flow`, if it has them.
+    """
 
     flow: Flow
+    taps: Taps | None
     damping: Array | None
     order: Array | None
     polynomial: Polynomial = eqx.field(static=True)
 
     @classmethod
     def of(cls, flow: Flow, polynomial: Polynomial, sides: int) -> "Exponential":
-        flow = flow.times(1 / polynomial.steps)
-        if not polynomial.shifted:
-            return cls(flow, None, None, polynomial)
-        shifted, damping, order = flow.plus(flow.damping), sides * flow.damping, None
+        flow, damping, order = flow.times(1 / polynomial.steps), None, None
+        if polynomial.shifted:
+            flow, damping = flow.plus(flow.damping), sides * flow.damping
         if polynomial.adaptive:  # a derivative needs terms even where the flow is zero
-            order = once(
-                jnp.maximum(_order(sides * shifted.norm, damping, polynomial.tolerance), 4)
-            )
-        return cls(shifted, damping, order, polynomial)
+            order = once(jnp.maximum(_order(sides * flow.norm, damping, polynomial.tolerance), 4))
+        return cls(flow, taps_of(flow, sides), damping, order, polynomial)
 
-    def _in_steps(self, series: Callable[[Array], Array], states: Array) -> Array:
-        def step(start: Array, _: None) -> tuple[Array, None]:
+    def _in_steps(self, series: Callable[[Planes], Planes], states: Planes) -> Planes:
+        def step(start: Planes, _: None) -> tuple[Planes, None]:
             result = series(start)
-            if self.damping is None:
-                return result, None
-            return forms.scale(result, jnp.exp(-self.damping)[None]), None
+            return result if self.damping is None else result * jnp.exp(-self.damping), None
 
         if self.polynomial.steps == 1:
             return step(states, None)[0]
         return jax.lax.scan(jax.checkpoint(step), states, length=self.polynomial.steps)[0]
 
-    def _horner(self, advance: Callable[[T, Array], T], carry: T, terms: int, more: int) -> T:
-        """Call `advance` with so many `terms` at a time of the powers, from the highest to 1."""
+    def _horner(
+        self, term: Callable[[Planes, Array], Planes], start: Planes, together: int, more: int
+    ) -> Planes:
+        """Call `term` with the inverse of each power from the highest to 1, so many `together`."""
 
-        def step(carry: T, powers: Any) -> tuple[T, None]:
+        def advance(rest: Planes, powers: Array) -> Planes:
+            return functools.reduce(term, 1 / powers.astype(start.real.dtype), rest)
+
+        def step(rest: Planes, powers: Any) -> tuple[Planes, None]:
             if self.order is None:
-                return advance(carry, powers), None
+                return advance(rest, powers), None
             needed = powers[-1] <= self.order + more
-            return jax.lax.cond(needed, advance, lambda same, _: same, carry, powers), None
+            return jax.lax.cond(needed, advance, lambda same, _: same, rest, powers), None
 
         powers = np.arange(self.polynomial.order + more, 0, -1, dtype=np.int32)
-        return jax.lax.scan(step, carry, powers.reshape(-1, terms))[0]
+        return jax.lax.scan(step, start, powers.reshape(-1, together))[0]
 
     def evolve(
-        self, change: Callable[[Array], Array], taps: Taps | None, states: Array, more: int = 0
-    ) -> Array:
+        self, change: Callable[[Array], Array], taps: Taps | None, states: Planes, more: int = 0
+    ) -> Planes:
         """Exponentiate `change`, which applies `flow` and may need `more` terms than that alone.
 
         `taps` are the same map as `change`, if it has them.
         """
-        dtype = states.real.dtype
 
-        def plain(start: Array) -> Array:
-            def advance(rest: Array, powers: Array) -> Array:
-                return start + forms.scale(change(rest), 1 / powers.astype(dtype))
+        def plain(start: Planes) -> Planes:
+            def term(rest: Planes, inverse: Array) -> Planes:
+                return start + forms.through_array(change, rest) * inverse
 
-            return self._horner(advance, start, 1, more)
+            return self._horner(term, start, 1, more)
 
         if taps is None:
             return self._in_steps(plain, states)
-        stencil = Stencil({shift: to_planes(x) for shift, x in taps.items()}, states.shape)
+        stencil = Stencil(taps, states.real.shape)
 
-        def fused(start: Array) -> Array:
-            real, imaginary = to_planes(start)
+        def fused(start: Planes) -> Planes:
+            surrounded = stencil.surround(start)
 
-            def advance(buffers: tuple[Planes, Planes], powers: Array) -> tuple[Planes, Planes]:
-                for inverse in 1 / powers.astype(dtype):
-                    x, y = stencil(buffers[0])
-                    rest = real + inverse * x, imaginary + inverse * y
-                    buffers = stencil.overwrite(buffers[1], rest), buffers[0]
-                return buffers
+            def term(rest: Planes, inverse: Array) -> Planes:
+                change = forms.in_form_of(start, stencil(rest))
+                return stencil.surround(stencil.inside(surrounded) + change * inverse)
 
-            both = (stencil.surround((real, imaginary)),) * 2
-            return jax.lax.complex(*stencil.inside(self._horner(advance, both, 2, more)[0]))
+            # Terms come in pairs, which take turns on two buffers with no copy.
+            return stencil.inside(self._horner(term, surrounded, 2, more))
 
         return self._in_steps(fused, states)
 
-    def multiply(self, states: Array) -> Array:
+    def multiply(self, states: Planes) -> Planes:
         """The exponential of the drift, along the first axis."""
-        columns = states.reshape(len(states), -1)
-        taps = taps_of(self.flow, 1)
-        return self.evolve(self.flow.drift.apply, taps, columns).reshape(states.shape)
+        shape = states.part.shape
+        columns = states.full.map(lambda plane: plane.reshape(shape[0], -1))
+        after = self.evolve(self.flow.drift.apply, self.taps, columns)
+        return after.map(lambda plane: plane.reshape(shape))

@@ -15,9 +15,10 @@ from qhtjax.solvers.counts import count_powers, draw_counts, tail_sums
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial
 from qhtjax.solvers.large.generator import Flow
+from qhtjax.solvers.large.planes import Planes
 from qhtjax.solvers.large.stencil import Taps, taps_of
 from qhtjax.solvers.series import raised, rank
-from qhtjax.solvers.sparse import Dense, along, is_diagonal
+from qhtjax.solvers.sparse import along, is_diagonal
 
 
 class AbstractLink(eqx.Module):
@@ -25,8 +26,8 @@ class AbstractLink(eqx.Module):
 
     @abc.abstractmethod
     def run(
-        self, state: Array, outcome: Outcome, noise: Noise | None
-    ) -> tuple[Array, Any, Outcome]:
+        self, state: Planes, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Planes, Any, Outcome]:
         """The new state, of weight near 1, and the log-likelihood of its channels (or `None`).
 
         Given `noise`, it first draws those channels of `outcome`.
@@ -40,24 +41,26 @@ class AbstractFixedLink(AbstractLink):
     """One that depends on no channel."""
 
     @abc.abstractmethod
-    def apply(self, state: Array) -> Array: ...
+    def apply(self, state: Planes) -> Planes: ...
 
     def run(
-        self, state: Array, outcome: Outcome, noise: Noise | None
-    ) -> tuple[Array, Any, Outcome]:
+        self, state: Planes, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Planes, Any, Outcome]:
         return self.apply(state), None, outcome
 
 
 class Conjugation(AbstractFixedLink):
     """`ρ ↦ MρM†` for a dense M, which is `matrix` plus `diag(keep)`. See `NearIdentity`."""
 
-    matrix: Dense
+    matrix: Planes
     keep: Array | None = None
 
-    def apply(self, state: Array) -> Array:
-        def multiply(columns: Array) -> Array:
-            product = self.matrix.apply(columns)
-            return product if self.keep is None else product + along(self.keep, columns) * columns
+    def apply(self, state: Planes) -> Planes:
+        def multiply(columns: Planes) -> Planes:
+            product = self.matrix.product(lambda a, b: jnp.tensordot(a, b, 1), columns)
+            if self.keep is None:
+                return product
+            return product + columns * along(self.keep, columns.part)
 
         return forms.conjugate(multiply, state)
 
@@ -65,10 +68,10 @@ class Conjugation(AbstractFixedLink):
 class Elementwise(AbstractFixedLink):
     """The exponential of a flow whose operators are all diagonal."""
 
-    factors: Array
+    factors: Planes
 
-    def apply(self, state: Array) -> Array:
-        return self.factors * state
+    def apply(self, state: Planes) -> Planes:
+        return forms.in_form_of(state, self.factors * state)
 
 
 class Evolution(AbstractFixedLink):
@@ -76,9 +79,9 @@ class Evolution(AbstractFixedLink):
 
     exponential: Exponential
 
-    def apply(self, state: Array) -> Array:
+    def apply(self, state: Planes) -> Planes:
         if (flow := self.exponential.flow).jumps:
-            return self.exponential.evolve(flow, taps_of(flow, 2), state)
+            return self.exponential.evolve(flow, self.exponential.taps, state)
         return forms.conjugate(self.exponential.multiply, state)
 
 
@@ -90,10 +93,10 @@ def evolution(flow: Flow, polynomial: Polynomial, kets: bool, tabulate: bool) ->
     """The stage for `exp(flow)`. With `tabulate`, a conjugation is multiplied out once."""
     if is_elementwise(flow):
         ones = jnp.ones((*flow.drift.shape[kets:], 1), flow.drift.dtype)
-        return Elementwise(jnp.exp(flow(ones)))
+        return Elementwise(Planes.of(jnp.exp(flow(ones))))
     if tabulate and not flow.jumps:
         table = near_identity.exponential(flow.drift.toarray())
-        return Conjugation(Dense(table.entries), table.kept)
+        return Conjugation(Planes.of(table.entries), table.keep)
     return Evolution(Exponential.of(flow, polynomial, 1 + bool(flow.jumps)))
 
 
@@ -111,22 +114,24 @@ class Counting(AbstractLink):
     max_counts: int = eqx.field(static=True)
     uniform: int = eqx.field(static=True)  # which of the noise's uniforms draws the counts
 
-    def _evolve(self, state: Array) -> tuple[Array, Array]:
+    def _evolve(self, state: Planes) -> tuple[Planes, Array]:
         """The states, held in range, and the logs of the factors on their weights."""
         powers, kets = count_powers(len(self.clicks), self.max_counts), forms.are_kets(state)
         exponents = powers.exponents.astype(state.real.dtype)
         norms = jnp.stack([click.norm * (2 - kets) for click in self.clicks])
         norms = jnp.where(norms > 0, norms, 1)
 
-        factors = (exponents / (norms[None] * self.quiet.polynomial.steps)).T.astype(state.dtype)
+        factors = (exponents / (norms[None] * self.quiet.polynomial.steps)).T
 
         def change(states: Array) -> Array:
             result = jax.vmap(self.quiet.flow)(states)
             for k, click in enumerate(self.clicks):
-                result += along(factors[k], states) * raised(powers, k, states, click)
+                result += along(factors[k].astype(states.dtype), states) * raised(
+                    powers, k, states, click
+                )
             return result
 
-        start = jnp.zeros((powers.size, *state.shape), state.dtype).at[0].set(state)
+        start = state.map(lambda x: jnp.zeros((powers.size, *x.shape), x.dtype).at[0].set(x))
         log_factorials = scipy.special.gammaln(exponents + 1).sum(1)
         log_scales = (1 + kets) * exponents @ jnp.log(norms) - log_factorials
         taps = self._taps(factors[0], 2 - kets)
@@ -134,15 +139,15 @@ class Counting(AbstractLink):
 
     def _taps(self, factors: Array, sides: int) -> Taps | None:
         """For one counter, a click is one more shift: along the counts."""
-        quiet, click = taps_of(self.quiet.flow, sides), taps_of(self.clicks[0], sides)
+        quiet, click = self.quiet.taps, taps_of(self.clicks[0], sides)
         if len(self.clicks) > 1 or quiet is None or click is None:
             return None
         taps = {(0, *shift): x[None] for shift, x in quiet.items()}
-        return taps | {(-1, *k): along(factors, x[None]) * x[None] for k, x in click.items()}
+        return taps | {(-1, *k): x[None] * along(factors, x[None].part) for k, x in click.items()}
 
     def run(
-        self, state: Array, outcome: Outcome, noise: Noise | None
-    ) -> tuple[Array, Any, Outcome]:
+        self, state: Planes, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Planes, Any, Outcome]:
         states, log_scales = self._evolve(state)
         chances = jax.vmap(forms.weight)(states) * jnp.exp(log_scales)[:, None]
         if noise is not None:
@@ -151,10 +156,12 @@ class Counting(AbstractLink):
             counts = dict(enumerate(outcome.counts)) | dict(zip(self.counters, drawn, strict=True))
             outcome = outcome._replace(counts=tuple(counts.values()))
         index = rank([outcome.counts[k] for k in self.counters], self.max_counts)
-        chosen = jnp.take_along_axis(states, along(index, states, state.ndim), 0, mode="clip")[0]
+        at = along(index, states.real, state.real.ndim)
+        chosen = states.map(lambda x: jnp.take_along_axis(x, at, 0, mode="clip")[0])
         log = log_scales[index]
         if forms.are_kets(state):
-            largest = jnp.abs(jax.lax.stop_gradient(chosen)).max(0)  # whose square may underflow
+            sizes = jax.lax.stop_gradient(jnp.abs(chosen.real) + jnp.abs(chosen.imag))
+            largest = sizes.max(0)  # whose square may underflow
             largest, whole = (jnp.where(x > 0, x, 1) for x in (largest, chances.sum(0)))
             chosen, log = (
                 forms.scale(chosen, 1 / largest),

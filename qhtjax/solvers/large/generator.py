@@ -9,7 +9,6 @@ import jax.numpy as jnp
 from jax import Array
 
 from qhtjax.solvers.generator import amplitude_of
-from qhtjax.solvers.large.forms import are_kets
 from qhtjax.solvers.sparse import AbstractOperator, Banded, total
 from qhtjax.tracing import array_module
 
@@ -31,7 +30,7 @@ class Flow(eqx.Module):
     weights: tuple[Array, ...] = ()
 
     def __call__(self, states: Array) -> Array:
-        if are_kets(states):
+        if states.ndim == 2:
             return self.drift.apply(states)
         changes = [self.drift.apply(states), self.drift.conj().apply(states, 1)]
         for jump, weight in zip(self.jumps, self.weights, strict=True):

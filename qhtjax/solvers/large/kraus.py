@@ -19,26 +19,27 @@ from qhtjax.solvers.coordinates import NO_WEIGHT, dagger
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial
 from qhtjax.solvers.large.generator import Flow
-from qhtjax.solvers.large.stencil import along_axis, to_planes
+from qhtjax.solvers.large.planes import Planes
+from qhtjax.solvers.large.stencil import Stencil, apart
 from qhtjax.solvers.near_identity import NearIdentity, exponential, inverse_root
 from qhtjax.solvers.sparse import AbstractOperator, Banded, Dense, along, shift
 
 
 class AbstractKraus(eqx.Module):
-    def prepare(self, states: Array) -> Array:
+    def prepare(self, states: Planes) -> Planes:
         """What the other methods take as `states`."""
         return states
 
     @abc.abstractmethod
-    def chances(self, states: Array) -> Array:
+    def chances(self, states: Planes) -> Array:
         """The `(terms, lanes)` weights that the Mₙ leave."""
 
     @abc.abstractmethod
-    def moment(self, states: Array, quanta: int) -> Array:
+    def moment(self, states: Planes, quanta: int) -> Planes:
         """⟨b⟩ or ⟨b²⟩, for the annihilation operator b of the light."""
 
     @abc.abstractmethod
-    def combine(self, coefficients: Array, states: Array) -> Array:
+    def combine(self, coefficients: Planes, states: Planes) -> Planes:
         """Conjugate each lane by its own sum of the Mₙ."""
 
 
@@ -56,9 +57,9 @@ class ShiftKraus(AbstractKraus):
         effects: The diagonal of each Mₙ†Mₙ.
     """
 
-    bands: Array
+    bands: Planes
     effects: Array
-    lowerings: tuple[Banded, Banded]
+    lowerings: tuple[forms.Bands, forms.Bands]
     offset: int = eqx.field(static=True)
 
     @classmethod
@@ -78,34 +79,45 @@ class ShiftKraus(AbstractKraus):
             jnp.where(units != 0, logs, NO_WEIGHT).max(0, keepdims=True)
         )
         factors = units * jnp.exp(jnp.minimum(logs - highest, 20)).astype(dtype)
-        factors = forms.normalise(factors)[0]  # with which each Mₙ moves each level
+        moves = forms.normalise(Planes.of(factors))[0]  # with which each Mₙ moves each level
+        factors = moves.as_complex()
         bands = jnp.stack([shift(each, n * offset) for n, each in enumerate(factors)])
 
-        def lowering(quanta: int) -> Banded:
+        def lowering(quanta: int) -> forms.Bands:
             later = shift(_lowered(factors, quanta), quanta * offset, 1)
-            return Banded.merging(
-                [quanta * offset], (factors[:-quanta].conj() * later).sum(0)[None]
-            )
+            band = (factors[:-quanta].conj() * later).sum(0)
+            return forms.bands_of(Banded.merging([quanta * offset], band[None]))
 
-        return cls(bands, forms.masses(factors), (lowering(1), lowering(2)), offset)
+        return cls(Planes.of(bands), moves.squared_size, (lowering(1), lowering(2)), offset)
 
-    def chances(self, states: Array) -> Array:
+    def chances(self, states: Planes) -> Array:
         return self.effects @ forms.masses(states)
 
-    def moment(self, states: Array, quanta: int) -> Array:
+    def moment(self, states: Planes, quanta: int) -> Planes:
         return forms.mean(self.lowerings[quanta - 1], states)
 
-    def combine(self, coefficients: Array, states: Array) -> Array:
-        a, b = to_planes(coefficients[:, None])
-        x, y = to_planes(self.bands[..., None])
-        real, imaginary = x * a - y * b, x * b + y * a
-        shifts = [n * self.offset for n in range(len(real))]
-        margins = [(max(0, -shifts[-1]), max(0, shifts[-1]))] * (states.ndim - 1) + [(0, 0)]
-        planes = jnp.pad(states.real, margins), jnp.pad(states.imag, margins)
+    def combine(self, coefficients: Planes, states: Planes) -> Planes:
+        shape, shifts = states.real.shape, [n * self.offset for n in range(len(self.effects))]
         if forms.are_kets(states):
-            return jax.lax.complex(*along_axis(shifts, (real, imaginary), planes, 0))
-        planes = along_axis(shifts, (real[:, :, None], imaginary[:, :, None]), planes, 0)
-        return jax.lax.complex(*along_axis(shifts, (real[:, None], -imaginary[:, None]), planes, 1))
+
+            def on_kets(coefficients: Planes, bands: Planes, surrounded: Planes) -> Planes:
+                own = bands[..., None] * coefficients[:, None]
+                return Stencil({(k,): own[n] for n, k in enumerate(shifts)}, shape)(surrounded)
+
+            surrounded = Stencil(dict.fromkeys(zip(shifts), states), shape).surround(states)
+            return apart(on_kets, coefficients, self.bands, surrounded)
+
+        def on_rows(own: Planes, surrounded: Planes) -> Planes:
+            taps = {(k, 0): own[n, :, None] for n, k in enumerate(shifts)}
+            return Stencil(taps, (shape[0], *surrounded.real.shape[1:]))(surrounded)  # type: ignore[arg-type]
+
+        def on_columns(own: Planes, half: Planes) -> Planes:
+            taps = {(0, k): own[n, None].conj() for n, k in enumerate(shifts)}
+            return forms.in_form_of(states, Stencil(taps, shape)(half))  # type: ignore[arg-type]
+
+        own = self.bands[..., None] * coefficients[:, None]
+        surrounded = Stencil({(k, k): own for k in shifts}, shape).surround(states)
+        return apart(on_columns, own, apart(on_rows, own, surrounded))
 
 
 def _products(first: Array, factors: Array) -> list[Array]:
@@ -143,19 +155,26 @@ class DenseKraus(AbstractKraus):
         )
         return cls(matrices, dagger(matrices) @ matrices, (first, second))
 
-    def chances(self, states: Array) -> Array:
+    def chances(self, states: Planes) -> Array:
+        array = forms.to_array(states)
         if forms.are_kets(states):
-            return jax.vmap(forms.weight)(self.matrices @ states)
-        return jnp.einsum("nij,jil->nl", self.effects, states).real
+            return Planes.of(self.matrices @ array).squared_size.sum(1)
+        return jnp.einsum("nij,jil->nl", self.effects, array).real
 
-    def moment(self, states: Array, quanta: int) -> Array:
+    def moment(self, states: Planes, quanta: int) -> Planes:
         return forms.mean(self.lowerings[quanta - 1], states)
 
-    def combine(self, coefficients: Array, states: Array) -> Array:
+    def combine(self, coefficients: Planes, states: Planes) -> Planes:
         if forms.are_kets(states):
-            return (coefficients[:, None] * (self.matrices @ states)).sum(0)
-        own = jnp.einsum("nl,nij->lij", coefficients, self.matrices)
-        return jnp.einsum("lij,jkl,lmk->iml", own, states, own.conj())
+            return _summed(coefficients, Planes.of(self.matrices @ states.as_complex()))
+        own = jnp.einsum("nl,nij->lij", coefficients.as_complex(), self.matrices)
+        return forms.through_array(
+            lambda array: jnp.einsum("lij,jkl,lmk->iml", own, array, own.conj()), states
+        )
+
+
+def _summed(coefficients: Planes, kets: Planes) -> Planes:
+    return (coefficients[:, None] * kets).map(lambda plane: plane.sum(0))
 
 
 def half_decay(operator: AbstractOperator) -> Flow:
@@ -174,18 +193,20 @@ class AppliedKraus(AbstractKraus):
     def of(cls, operator: AbstractOperator, degree: int, polynomial: Polynomial) -> "AppliedKraus":
         return cls(operator, Exponential.of(half_decay(operator), polynomial, 1), degree)
 
-    def prepare(self, states: Array) -> Array:
+    def prepare(self, states: Planes) -> Planes:
         """The `(terms, d, lanes)` kets Mₙψ."""
-        powers = _powers(self.operator, self.decay.multiply(states), self.degree)
-        outputs = self.decay.multiply(powers.swapaxes(0, 1)).swapaxes(0, 1)
-        excess = forms.log_weight(outputs.reshape(-1, states.shape[1])) - forms.log_weight(states)
-        return forms.scale(outputs, jnp.exp(-excess / 2))
+        powers = _powers(self.operator, self.decay.multiply(states).as_complex(), self.degree)
+        outputs = self.decay.multiply(Planes.of(powers.swapaxes(0, 1)))
+        together = outputs.map(lambda plane: plane.reshape(-1, plane.shape[-1]))
+        excess = forms.log_weight(together) - forms.log_weight(states)
+        return forms.scale(outputs.map(lambda plane: plane.swapaxes(0, 1)), jnp.exp(-excess / 2))
 
-    def chances(self, states: Array) -> Array:
-        return jax.vmap(forms.weight)(states)
+    def chances(self, states: Planes) -> Array:
+        return states.squared_size.sum(1)
 
-    def moment(self, states: Array, quanta: int) -> Array:
-        return (states[:-quanta].conj() * _lowered(states, quanta)).sum((0, 1))
+    def moment(self, states: Planes, quanta: int) -> Planes:
+        products = states[:-quanta].conj() * states.map(lambda plane: _lowered(plane, quanta))
+        return products.map(lambda plane: plane.sum((0, 1)))
 
-    def combine(self, coefficients: Array, states: Array) -> Array:
-        return (coefficients[:, None] * states).sum(0)
+    def combine(self, coefficients: Planes, states: Planes) -> Planes:
+        return _summed(coefficients, states)

@@ -1,6 +1,5 @@
 """The stages that measure one detector's currents. `currents.py` gives their Kraus operator."""
 
-import math
 from typing import Any
 
 import equinox as eqx
@@ -11,13 +10,17 @@ from jax import Array
 
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.choice import choose
-from qhtjax.solvers.coordinates import NO_WEIGHT, relative_weights
+from qhtjax.solvers.coordinates import relative_weights
 from qhtjax.solvers.currents import is_resolved
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.flows import AbstractLink
 from qhtjax.solvers.large.generator import Currents, multiple_of_identity
 from qhtjax.solvers.large.kraus import AbstractKraus
+from qhtjax.solvers.large.planes import Planes
+from qhtjax.solvers.large.stencil import apart
+from qhtjax.solvers.rows import binary_exponent, log_of_power, power_of_two
 from qhtjax.solvers.sparse import total
+from qhtjax.tracing import once
 
 _WIDEST_GAUSSIAN = 1.25  # the variance up to which a normal operator's outcome is drawn as one
 
@@ -33,17 +36,17 @@ def is_strong(detector: Currents) -> Array:
     return jnp.stack(strengths).any()
 
 
-def _gaussian(amplitudes: Array, light: Any, normals: Any) -> tuple[list[Array], Array]:
+def _gaussian(amplitudes: list[Planes], light: Any, normals: Any) -> tuple[list[Array], Array]:
     """Outcomes with the means and covariances that ⟨b⟩, ⟨b²⟩ and ⟨b†b⟩ of the `light` imply.
 
     Also returns their largest variance.
     """
     mean, square, quanta = light
-    square, quanta = square - mean * mean, quanta - mean.real**2 - mean.imag**2
+    square, quanta = square - mean * mean, quanta - mean.squared_size
 
     def excess(j: int, k: int) -> Array:
         left, right = amplitudes[j], amplitudes[k]
-        return 2 * ((left * right * square).real + (left * right.conj()).real * quanta)
+        return 2 * (left * right * square + left * right.conj() * quanta).full.real
 
     spread = jnp.sqrt(jnp.maximum(1 + excess(0, 0), 1e-2))
     noises, widest = [spread * normals[0]], 1 + excess(0, 0)
@@ -53,7 +56,7 @@ def _gaussian(amplitudes: Array, light: Any, normals: Any) -> tuple[list[Array],
         noises.append(shared * normals[0] + own * normals[1])
         widest = jnp.maximum(widest, 1 + excess(1, 1))
     return [
-        2 * (x * mean).real + noise for x, noise in zip(amplitudes, noises, strict=True)
+        2 * (x * mean).full.real + noise for x, noise in zip(amplitudes, noises, strict=True)
     ], widest
 
 
@@ -65,33 +68,36 @@ def _with_currents(outcome: Outcome, channels: range, values: list[Array]) -> Ou
 class DiagonalMeasurement(AbstractLink):
     """Of a diagonal operator, which is exact at any strength."""
 
-    eigenvalues: Array
-    amplitudes: Array
+    eigenvalues: Planes
+    amplitudes: list[Planes]
     strong: Array
     channels: range = eqx.field(static=True)
 
     def run(
-        self, state: Array, outcome: Outcome, noise: Noise | None
-    ) -> tuple[Array, Any, Outcome]:
+        self, state: Planes, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Planes, Any, Outcome]:
         outcome = outcome if noise is None else self._draw(state, noise, outcome)
-        values = (self.amplitudes[:, None] * self.eigenvalues[None])[..., None]
-        excess = jnp.stack([outcome.currents[k] for k in self.channels])[:, None] - values.real
-        sizes, shift = relative_weights((values.real * excess).sum(0), forms.masses(state))
-        phases = (values.imag * excess).sum(0)
-        factors = jax.lax.complex(sizes * jnp.cos(phases), sizes * jnp.sin(phases))
-        after, log = forms.normalise(forms.conjugate_by_diagonal(factors, state))
+        values = [self.eigenvalues[:, None] * amplitude for amplitude in self.amplitudes]
+        pairs = zip(values, self.channels, strict=True)
+        exponents = total([x * (outcome.currents[k][None] - x.full.real) for x, k in pairs])
+        sizes, shift = relative_weights(exponents.full.real, forms.masses(state))
+        factors = Planes(sizes)
+        if (phases := exponents.imag) is not None:
+            factors = Planes(jnp.cos(phases), jnp.sin(phases)) * sizes
+        after, log = forms.normalise(apart(forms.conjugate_by_diagonal, factors, state))
         return after, log + 2 * shift - forms.log_weight(state), outcome
 
-    def _draw(self, state: Array, noise: Noise, outcome: Outcome) -> Outcome:
+    def _draw(self, state: Planes, noise: Noise, outcome: Outcome) -> Outcome:
         masses, values = forms.masses(state), self.eigenvalues
         normals = [noise.normals[k] for k in self.channels]
-        moments = jnp.stack([values, values * values, values * values.conj()])
-        mean, square, quanta = moments @ masses.astype(values.dtype)
-        smooth = _gaussian(self.amplitudes, (mean, square, quanta.real), normals)[0]
+        mean, square = (x.map(lambda part: part @ masses) for x in (values, values * values))
+        light = mean, square, values.squared_size @ masses
+        smooth = _gaussian(self.amplitudes, light, normals)[0]
 
         def mixture() -> list[Array]:
             value = values[choose(masses, noise.uniforms[2 + self.channels.start])]
-            return [2 * (x * value).real + y for x, y in zip(self.amplitudes, normals, strict=True)]
+            pairs = zip(self.amplitudes, normals, strict=True)
+            return [2 * (x * value).full.real + y for x, y in pairs]
 
         return _with_currents(
             outcome, self.channels, jax.lax.cond(self.strong, mixture, lambda: smooth)
@@ -105,35 +111,34 @@ class SeriesMeasurement(AbstractLink):
     """
 
     kraus: AbstractKraus
-    amplitudes: Array
+    amplitudes: list[Planes]
     channels: range = eqx.field(static=True)
     normal: bool = eqx.field(static=True)
 
-    def _coefficients(self, outcome: Outcome, chances: Array) -> tuple[Array, Array]:
+    def _coefficients(self, outcome: Outcome, chances: Array) -> tuple[Planes, Array]:
         """Each lane's hₙ(u) and the log of a factor left out of them, to keep outliers in range."""
-        dtype = self.amplitudes.dtype
-        pairs = zip(self.amplitudes, self.channels, strict=True)
-        value = total([x * outcome.currents[k].astype(dtype) for x, k in pairs])
-        size = jnp.maximum(jnp.abs(jax.lax.stop_gradient(value)) / 2, 1)
-        value = value * (1 / size).astype(dtype)
-        variance = (self.amplitudes * self.amplitudes).sum() * (1 / size**2).astype(dtype)
+        dtype, pairs = chances.dtype, zip(self.amplitudes, self.channels, strict=True)
+        value = total([x * outcome.currents[k] for x, k in pairs])
+        size = jax.lax.stop_gradient(total(list(map(jnp.abs, jax.tree.leaves(value)))))
+        excess = once(jnp.maximum(binary_exponent(size) - 1, 0))
+        shrink = power_of_two(-excess, dtype)
+        value, variance = value * shrink, total([x * x for x in self.amplitudes]) * shrink**2
+        units = [Planes(jnp.ones_like(size)), value]
+        for n in range(2, len(chances)):
+            units.append((value * units[-1] - variance * units[-2] * (n - 1) ** 0.5) * n**-0.5)
+        stacked = jax.tree.map(lambda *x: jnp.stack(x), *(unit.full for unit in units))
+        stacked = Planes(stacked.real) if value.imag is None and variance.imag is None else stacked
 
-        def step(pair: tuple[Array, Array], roots: Any) -> tuple[tuple[Array, Array], Array]:
-            before, now = pair
-            return (now, (value * now - roots[0] * variance * before) * roots[1]), now
-
-        degrees = np.arange(len(chances), dtype=size.dtype)
-        roots = np.stack([degrees**0.5, (degrees + 1) ** -0.5], 1).astype(dtype)
-        units = jax.lax.scan(step, (jnp.zeros_like(value), jnp.ones_like(value)), roots)[1]
-        logs, chances = degrees[:, None] * jnp.log(size)[None], jax.lax.stop_gradient(chances)
-        shift = jnp.where(chances > 0, logs + jnp.log(chances) / 2, NO_WEIGHT).max(0)
-        shift = jnp.where(shift > NO_WEIGHT, shift, 0)
-        cap = -math.log(jnp.finfo(size.dtype).tiny) / 2 - 3
-        return units * jnp.exp(jnp.minimum(logs - shift[None], cap)).astype(dtype), shift
+        exponents = np.arange(len(chances), dtype=np.int32)[:, None] * excess[None]
+        chances, info = jax.lax.stop_gradient(chances), jnp.finfo(dtype)
+        reached = jnp.where(chances > 0, exponents + (binary_exponent(chances) >> 1), info.minexp)
+        shift = once(jnp.where(reached.max(0) > info.minexp, reached.max(0), 0))
+        factors = power_of_two(jnp.minimum(exponents - shift[None], -info.minexp // 2 - 5), dtype)
+        return stacked * factors, log_of_power(shift, dtype)
 
     def run(
-        self, state: Array, outcome: Outcome, noise: Noise | None
-    ) -> tuple[Array, Any, Outcome]:
+        self, state: Planes, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Planes, Any, Outcome]:
         prepared = self.kraus.prepare(state)
         chances = self.kraus.chances(prepared)
         outcome = outcome if noise is None else self._draw(prepared, chances, noise, outcome)
@@ -141,7 +146,7 @@ class SeriesMeasurement(AbstractLink):
         after, log = forms.normalise(self.kraus.combine(coefficients, prepared))
         return after, log + 2 * shift - forms.log_weight(state), outcome
 
-    def _draw(self, prepared: Array, chances: Array, noise: Noise, outcome: Outcome) -> Outcome:
+    def _draw(self, prepared: Planes, chances: Array, noise: Noise, outcome: Outcome) -> Outcome:
         quanta = np.arange(len(chances), dtype=chances.dtype) @ chances
         light = self.kraus.moment(prepared, 1), self.kraus.moment(prepared, 2), quanta
         values, widest = _gaussian(

@@ -1,94 +1,87 @@
 """Banded maps in the form that XLA runs fastest on a CPU.
 
-XLA does not vectorise complex numbers, and it copies a state for each shift. So states are held
-here as real and imaginary planes inside a margin of zeros, where a shift is only a slice.
+XLA copies a state for each shift. Inside a margin of zeros, a shift is only a slice.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
-from jax import Array
 
+from qhtjax.solvers.large.forms import bands_of
 from qhtjax.solvers.large.generator import Flow, times
+from qhtjax.solvers.large.planes import Planes
 from qhtjax.solvers.sparse import Banded, total
+from qhtjax.tracing import on_cpu
+
+T = TypeVar("T")
 
 _MOST_TAPS = 32
 
-Planes = tuple[Array, Array]
-Taps = dict[tuple[int, ...], Array]  # for each shift of all axes but the lanes, its coefficients
+Taps = dict[tuple[int, ...], Planes]  # for each shift of all axes but the lanes, its coefficients
 
 
-def taps_of(flow: Flow, sides: int) -> Taps | None:
-    """The taps of a flow on kets (1 side) or on density matrices (2), if it has only a few."""
+def has_taps(flow: Flow, sides: int) -> bool:
+    """Whether a flow on kets (1 side) or on density matrices (2) is a sum of a few shifts."""
     operators: list[Any] = [flow.drift, *flow.jumps]
     if not all(isinstance(operator, Banded) for operator in operators):
-        return None
-    drift, *jumps = operators
-    if sides * len(drift.offsets) + sum(len(jump.offsets) ** 2 for jump in jumps) > _MOST_TAPS:
-        return None
+        return False
+    drift, *jumps = (len(operator.offsets) for operator in operators)
+    return sides * drift + sum(bands**2 for bands in jumps) <= _MOST_TAPS
 
-    def bands(operator: Any) -> list[tuple[int, Array]]:
-        return list(zip(operator.offsets, operator.bands, strict=True))
 
+def taps_of(flow: Any, sides: int) -> Taps | None:
+    if not has_taps(flow, sides):
+        return None
+    drift = bands_of(flow.drift).items()
     if sides == 1:
-        return {(k,): band[:, None] for k, band in bands(drift)}
-    parts = [{(k, 0): band[:, None, None] for k, band in bands(drift)}]
-    parts.append({(0, k): band.conj()[None, :, None] for k, band in bands(drift)})
-    for jump, weight in zip(jumps, flow.weights, strict=True):
-        pairs = [(left, right) for left in bands(times(jump, weight)) for right in bands(jump)]
-        parts.append({(j, k): jnp.outer(x, y.conj())[..., None] for (j, x), (k, y) in pairs})
+        return {(k,): band[:, None] for k, band in drift}
+    parts = [{(k, 0): band[:, None, None] for k, band in drift}]
+    parts.append({(0, k): band.conj()[None, :, None] for k, band in drift})
+    for jump, weight in zip(flow.jumps, flow.weights, strict=True):
+        lefts, rights = bands_of(times(jump, weight)).items(), bands_of(jump).items()  # type: ignore[arg-type]
+        parts.append(
+            {
+                (j, k): x[:, None, None] * y.conj()[None, :, None]
+                for j, x in lefts
+                for k, y in rights
+            }
+        )
     return {key: total([x[key] for x in parts if key in x]) for part in parts for key in part}
-
-
-def to_planes(values: Array) -> Planes:
-    return values.real, values.imag
 
 
 class Stencil(NamedTuple):
     """A sum of shifted copies of states of a given `shape`, each times its coefficients."""
 
-    taps: dict[tuple[int, ...], Planes]
+    taps: Taps
     shape: tuple[int, ...]
 
     @property
-    def _margins(self) -> list[tuple[int, int]]:
+    def margins(self) -> list[tuple[int, int]]:
         return [(max(0, -min(x)), max(0, *x)) for x in zip(*self.taps, strict=True)] + [(0, 0)]
 
-    def surround(self, planes: Planes) -> Planes:
-        """Add the margin."""
-        return jnp.pad(planes[0], self._margins), jnp.pad(planes[1], self._margins)
+    def surround(self, states: Planes) -> Planes:
+        """Add the margin, which XLA must not then simplify away."""
+        return jax.lax.optimization_barrier(states.map(lambda plane: jnp.pad(plane, self.margins)))
 
     def inside(self, surrounded: Planes, shift: tuple[int, ...] | None = None) -> Planes:
         steps = (0,) * len(self.shape) if shift is None else (*shift, 0)
-        starts = [before + step for (before, _), step in zip(self._margins, steps, strict=True)]
-        window = tuple(slice(a, a + size) for a, size in zip(starts, self.shape, strict=True))
-        return surrounded[0][window], surrounded[1][window]
-
-    def overwrite(self, surrounded: Planes, planes: Planes) -> Planes:
-        """Replace what is inside the margin, which XLA does in place."""
-        corner = [before for before, _ in self._margins]
-        real, imaginary = map(jax.lax.dynamic_update_slice, surrounded, planes, (corner, corner))
-        return real, imaginary
+        starts = [before + step for (before, _), step in zip(self.margins, steps, strict=True)]
+        return surrounded[tuple(slice(a, a + n) for a, n in zip(starts, self.shape, strict=True))]
 
     def __call__(self, surrounded: Planes) -> Planes:
-        terms = [(*each, *self.inside(surrounded, shift)) for shift, each in self.taps.items()]
-        real = total([a * x - b * y for a, b, x, y in terms])
-        return real, total([a * y + b * x for a, b, x, y in terms])
+        return total([each * self.inside(surrounded, shift) for shift, each in self.taps.items()])
 
 
-def along_axis(shifts: list[int], coefficients: Planes, surrounded: Planes, axis: int) -> Planes:
-    """A stencil on one axis, whose margin it uses up. `coefficients` has one row for each shift.
+def apart(function: Callable[..., T], *operands: Any) -> T:
+    """`function(*operands)`, for which XLA stores the operands and does not compute them afresh."""
+    if not on_cpu() or jax.__version_info__ >= (0, 12):
+        return function(*jax.lax.optimization_barrier(operands))
 
-    It runs in a branch that is always taken, or XLA would compute its inputs afresh for each tap.
-    """
-    shape = list(surrounded[0].shape)
-    shape[axis] -= max(shifts) - min(shifts)
-    keys = [tuple(k * (each == axis) for each in range(len(shape) - 1)) for k in shifts]
+    # Earlier releases fuse across the barrier on a CPU, but not into a branch.
+    def never(*_: Any) -> T:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *operands))
 
-    def apply() -> Planes:
-        taps = dict(zip(keys, zip(*coefficients, strict=True), strict=True))
-        return Stencil(taps, tuple(shape))(surrounded)
-
-    never = surrounded[0].ravel()[0] > jnp.inf
-    return jax.lax.cond(never, lambda: (jnp.zeros(shape, surrounded[0].dtype),) * 2, apply)
+    sample = jax.tree.leaves(operands)[0].ravel()[0]
+    return jax.lax.cond(sample > jnp.inf, never, function, *operands)

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.solvers.bin_map import Noise, Outcome, either
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial, Size
@@ -24,8 +24,9 @@ from qhtjax.solvers.large.flows import (
 from qhtjax.solvers.large.generator import Currents, Flow, SparseGenerator
 from qhtjax.solvers.large.kraus import AbstractKraus, AppliedKraus, DenseKraus, ShiftKraus
 from qhtjax.solvers.large.measurement import DiagonalMeasurement, SeriesMeasurement, is_strong
+from qhtjax.solvers.large.planes import Planes
 from qhtjax.solvers.near_identity import LARGEST_NORM
-from qhtjax.solvers.sparse import Banded, Dense, is_diagonal
+from qhtjax.solvers.sparse import Banded, is_diagonal
 
 _MOST_PATTERNS = 64  # of counts that kets follow side by side; more counters take turns
 _DENSE_KRAUS = 64  # levels up to which kets use dense Kraus operators
@@ -55,6 +56,7 @@ class Recipe:
 
     Attributes:
         tabulate: Whether an evolution without jumps is worth multiplying out.
+        joining: The polynomial for two half steps as one, if they are to be joined.
         clashes: For each detector, the `SparseGenerator.jumps` that may not commute with its
             operator or with the adjoint.
     """
@@ -66,6 +68,7 @@ class Recipe:
     clashes: tuple[tuple[int, ...], ...]
     max_counts: int = 0
     polynomial: Polynomial | None = None
+    joining: Polynomial | None = None
 
     @property
     def currents(self) -> int:
@@ -120,17 +123,17 @@ def is_applied(operator: Any, kets: bool) -> bool:
 def measure(detector: Currents, series: Series, basis: Array | None) -> Links:
     """The stages of one detector. `basis` makes its operator diagonal, if one is known."""
     operator: Any = detector.measured
+    amplitudes = list(map(Planes.of, detector.amplitudes))
 
     def diagonal(values: Array) -> DiagonalMeasurement:
-        return DiagonalMeasurement(
-            values, detector.amplitudes, is_strong(detector), series.channels
-        )
+        strong = is_strong(detector)
+        return DiagonalMeasurement(Planes.of(values), amplitudes, strong, series.channels)
 
     if is_diagonal(operator):
         return (diagonal(operator.diagonal),)
     if basis is not None:
         stage = diagonal((basis.conj() * operator.apply(basis)).sum(0))
-        return Conjugation(Dense(dagger(basis))), stage, Conjugation(Dense(basis))
+        return Conjugation(Planes.of(dagger(basis))), stage, Conjugation(Planes.of(basis))
     kraus: AbstractKraus
     if is_shift(operator):
         kraus = ShiftKraus.of(operator, series.degree)
@@ -138,7 +141,7 @@ def measure(detector: Currents, series: Series, basis: Array | None) -> Links:
         kraus = AppliedKraus.of(operator, series.degree, series.decay)
     else:
         kraus = DenseKraus.of(operator, series.degree)
-    return (SeriesMeasurement(kraus, detector.amplitudes, series.channels, series.normal),)
+    return (SeriesMeasurement(kraus, amplitudes, series.channels, series.normal),)
 
 
 class Step(eqx.Module):
@@ -146,10 +149,14 @@ class Step(eqx.Module):
 
     Where their order matters, density matrices take the mean of both orders, as `Chain` does. Kets
     take them in turns, in odd and even bins. States come and go with a weight of nearly 1.
+
+    Attributes:
+        joins: The half step and two of them as one, in the same form; see `within_block`.
     """
 
-    ends: AbstractFixedLink | None
+    ends: tuple[AbstractFixedLink | None, AbstractFixedLink | None]
     groups: tuple[Links, ...]
+    joins: tuple[AbstractFixedLink, ...]
     recipe: Recipe = eqx.field(static=True)
 
     @classmethod
@@ -159,8 +166,13 @@ class Step(eqx.Module):
         if not recipe.counters:
             link = evolution(flows[0], polynomial, recipe.kets, recipe.tabulate)
             if not measurements:
-                return cls(None, ((link,),), recipe)
-            return cls(link, tuple(measurements), recipe)
+                return cls((None, None), ((link,),), (), recipe)
+            joins = tuple(
+                evolution(flows[0].times(halves), recipe.joining, recipe.kets, recipe.tabulate)
+                for halves in (1, 2)
+                if recipe.joining is not None
+            )
+            return cls((link, link), tuple(measurements), joins, recipe)
         groups, middle = list(measurements), len(measurements) // 2
         for number, (flow, counters) in enumerate(zip(flows, recipe.counter_groups, strict=True)):
             clicks = tuple(generator.counters[k].click(recipe.kets) for k in counters)
@@ -168,20 +180,33 @@ class Step(eqx.Module):
             uniform = 2 + recipe.currents + number
             stage = Counting(quiet, clicks, counters, recipe.max_counts, uniform)
             groups.insert(middle + number, (stage,))
-        return cls(None, tuple(groups), recipe)
+        return cls((None, None), tuple(groups), (), recipe)
+
+    @property
+    def _joinable(self) -> bool:
+        return len(set(map(jax.tree.structure, self.joins))) == 1
+
+    def begin_block(self, state: Planes) -> Planes:
+        return _through(self.ends[0], state) if self._joinable else state
+
+    def within_block(self, last: Array) -> "Step":
+        """See `AbstractStepper.within_block`."""
+        if not self._joinable:
+            return self
+        return dataclasses.replace(self, ends=(None, either(last, *self.joins)), joins=())
 
     def _chain(
-        self, reverse: bool, state: Array, outcome: Outcome, noise: Noise | None = None
-    ) -> tuple[Array, Array, Outcome]:
-        total = jnp.zeros(state.shape[-1], state.real.dtype)
+        self, reverse: bool, state: Planes, outcome: Outcome, noise: Noise | None = None
+    ) -> tuple[Planes, Array, Outcome]:
+        total = jnp.zeros(state.real.shape[-1], state.real.dtype)
         for link in sum(self.groups[:: -1 if reverse else 1], ()):
             state, log, outcome = link.run(state, outcome, noise)
             total = total if log is None else total + log
         return state, total, outcome
 
     def _both_orders(
-        self, state: Array, outcome: Outcome, noise: Noise | None
-    ) -> tuple[Array, Array, Outcome]:
+        self, state: Planes, outcome: Outcome, noise: Noise | None
+    ) -> tuple[Planes, Array, Outcome]:
         if noise is not None:
             drawn = (self._chain(reverse, state, outcome, noise)[2] for reverse in (False, True))
             outcome = jax.tree.map(lambda a, b: jnp.where(noise.uniforms[1] < 0.5, b, a), *drawn)
@@ -193,15 +218,15 @@ class Step(eqx.Module):
         return state, log + shift, outcome
 
     def run(
-        self, odd: Array, state: Array, outcome: Outcome | None, noise: Noise | None = None
-    ) -> tuple[Array, Array, Outcome]:
+        self, odd: Array, state: Planes, outcome: Outcome | None, noise: Noise | None = None
+    ) -> tuple[Planes, Array, Outcome]:
         """The state after `outcome`, or after one drawn from `noise`, and its log-likelihood.
 
         `odd` is the parity of the bin.
         """
         if outcome is None:
             outcome = Outcome((None,) * self.recipe.currents, (None,) * self.recipe.counters)
-        given = state if self.ends is None else self.ends.apply(state), outcome, noise
+        given = _through(self.ends[0], state), outcome, noise
         if not self.recipe.order_matters:
             state, log, outcome = self._chain(False, *given)
         elif self.recipe.kets:
@@ -209,4 +234,8 @@ class Step(eqx.Module):
             state, log, outcome = jax.lax.cond(odd, *turns)
         else:
             state, log, outcome = self._both_orders(*given)
-        return state if self.ends is None else self.ends.apply(state), log, outcome
+        return _through(self.ends[1], state), log, outcome
+
+
+def _through(link: AbstractFixedLink | None, state: Planes) -> Planes:
+    return state if link is None else link.apply(state)

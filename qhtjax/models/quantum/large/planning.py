@@ -13,15 +13,17 @@ import scipy.special
 from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.large import structure
+from qhtjax.models.quantum.large.reach import levels_reached
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.timeline import SparseTimeline
 from qhtjax.models.quantum.planning import Request, check_inputs, held_block
 from qhtjax.models.quantum.timeline import envelope
 from qhtjax.solvers.counts import MOST_DIRECT_COUNTS, count_limit, likely_counts, may_overflow
 from qhtjax.solvers.large.exponential import Polynomial, Size
+from qhtjax.solvers.large.planes import without_zeros
 from qhtjax.solvers.large.step import Recipe, Series, is_applied
 from qhtjax.solvers.large.survey import Bounds, Profile, profile
-from qhtjax.solvers.sparse import is_diagonal
+from qhtjax.solvers.sparse import Banded, is_diagonal
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import compiled, is_concrete, now, run_once
@@ -29,16 +31,30 @@ from qhtjax.tracing import compiled, is_concrete, now, run_once
 _TABULATED = 128  # levels up to which a constant evolution without jumps is multiplied out
 _HIGHEST_DEGREE = 32  # of a Kraus series
 _TRACED_DEGREE = 12
+_MILD = 0.5  # the norm of a half step up to which kets do without a table
 _MOST_STEPS = 10_000
 
 
 def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     """Prepare a run of an equation whose matrices are `AbstractOperator`s."""
     equation, clock, solver, dtype = request.equation, request.clock, request.solver, request.dtype
-    status = check_inputs(equation, request.initial, clock)
+    status, dimension = check_inputs(equation, request.initial, clock), equation.dimension
+    leaks = truncation.leak_rates(envelope(equation, clock, dtype), clock, dtype, request.truncated)
+    levels = dimension
+    if request.alone and is_concrete(clock):
+        work = request.alone * int(clock.bins) * dimension ** (2 - kets)
+        levels = levels_reached(
+            equation, request.initial, float(clock.dt * clock.bins), dtype, work
+        )
+    initial = request.initial
+    if levels < dimension:
+        equation = equation.map_matrices(lambda matrix: matrix.head(levels))
+        equation = dataclasses.replace(equation, dimension=levels)
+        initial = np.asarray(initial)[(slice(levels),) * initial.ndim]
+        leaks = np.asarray(leaks)[:levels] if leaks is not None and np.any(leaks[:levels]) else None
     bases = [structure.measurement_basis(each.operator) for each in equation.current_detectors]
     timeline = SparseTimeline.of(equation, clock, bases, dtype)
-    concrete, recipe = is_concrete(timeline), _outline(equation, kets)
+    concrete, recipe = is_concrete(timeline), _outline(equation, kets, is_concrete(timeline))
 
     def survey(recipe: Recipe) -> Any:
         run = (
@@ -54,6 +70,9 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     known = concrete and not valid
     counted = dataclasses.replace(recipe, max_counts=_max_counts(request, recipe, bounds, known))
     if counted.counter_groups != recipe.counter_groups:
+        bounds = survey(counted)[0]
+    if known and _is_worth_a_table(counted, bounds, equation):
+        counted = dataclasses.replace(counted, tabulate=True)
         bounds = survey(counted)[0]
     recipe, stiff = _fill_in(counted, timeline, bounds, solver, known)
     overflows = request.draws and not kets and recipe.counters > 0
@@ -71,6 +90,8 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
             steady = run_once(SparseTimeline.steady_measurements, timeline, recipe)
         else:
             step = run_once(SparseTimeline.build, timeline, np.zeros((), np.int32), recipe)
+    if concrete:
+        step, steady = without_zeros((step, steady))
     peak = envelope(equation, clock, dtype)
     classes = None if request.draws else structure.classes(peak)
     return LargeStepper(
@@ -78,12 +99,13 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
         profile=_profile(dataclasses.replace(timeline, equation=peak), recipe),
         step=step,
         steady=steady,
-        initial=request.initial,
+        initial=initial,
         clock=clock,
         status=status,
         strong=bounds.strong & np.array([not each.degree for each in recipe.series], bool),
         classes=classes,
-        leaks=truncation.leak_rates(peak, clock, dtype, request.truncated),
+        leaks=leaks,
+        dimension=dimension,
         block=held_block(classes, bounds, recipe.currents, equation.dimension),
         recipe=recipe,
         solver=solver,
@@ -101,7 +123,7 @@ def _profile(steady: SparseTimeline, recipe: Recipe) -> Profile:
         return profile(jax.device_get(generator), recipe)
 
 
-def _outline(equation: MasterEquation, kets: bool) -> Recipe:
+def _outline(equation: MasterEquation, kets: bool, concrete: bool) -> Recipe:
     """As much of the recipe as does not depend on sizes."""
     detectors, clashes = equation.current_detectors, structure.clashes(equation)
     edges = itertools.accumulate((len(detector.kinds) for detector in detectors), initial=0)
@@ -109,8 +131,24 @@ def _outline(equation: MasterEquation, kets: bool) -> Recipe:
         Series(range(*pair), structure.may_be_normal(detector.operator))
         for detector, pair in zip(detectors, itertools.pairwise(edges), strict=True)
     ]
-    tabulate = equation.dimension <= _TABULATED and not equation.varies
+    tabulate = _may_tabulate(equation) and not (kets and concrete and _has_few_bands(equation))
     return Recipe(kets, tabulate, tuple(series), len(equation.counters), clashes)
+
+
+def _may_tabulate(equation: MasterEquation) -> bool:
+    return equation.dimension <= _TABULATED and not equation.varies
+
+
+def _has_few_bands(equation: MasterEquation) -> bool:
+    """Whether a few terms of a polynomial cost a ket less than a product with a table."""
+    energies = equation.hamiltonian is not None and structure.stored(equation.hamiltonian)
+    return isinstance(energies, Banded) and 6 * len(energies.offsets) <= equation.dimension
+
+
+def _is_worth_a_table(recipe: Recipe, bounds: Bounds, equation: MasterEquation) -> bool:
+    """Whether the polynomial would need many terms after all."""
+    possible = _may_tabulate(equation) and not recipe.tabulate and not recipe.counters
+    return possible and bounds.flow.plain > _MILD
 
 
 def _max_counts(request: Request, recipe: Recipe, bounds: Bounds, known: bool) -> int:
@@ -148,7 +186,11 @@ def _fill_in(
         filled.append(series)
     # Counts are exact. A half step need only be far more accurate than the splitting around it.
     main = polynomial(bounds.flow, eps if recipe.counters else eps**0.75)
-    recipe = dataclasses.replace(recipe, series=tuple(filled), polynomial=main)
+    joining, double = None, Size(*(2 * each for each in bounds.flow))
+    if known and double.plain < _MOST_STEPS and not timeline.equation.varies:
+        joining = Polynomial.covering(double, main.tolerance, solver.taylor_steps)
+        joining = joining if joining.covers(double) else None
+    recipe = dataclasses.replace(recipe, series=tuple(filled), polynomial=main, joining=joining)
     return recipe, worst(*(flag(Status.TOO_STIFF, ~each) for each in covered))
 
 

@@ -1,5 +1,6 @@
 """A large quantum model prepared for one run."""
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,6 +23,7 @@ from qhtjax.solvers.formats import structured
 from qhtjax.solvers.holding import Hold
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.flows import Links
+from qhtjax.solvers.large.planes import Planes
 from qhtjax.solvers.large.step import Recipe, Step
 from qhtjax.solvers.large.survey import Profile
 from qhtjax.solvers.sparse import AbstractOperator
@@ -31,7 +33,7 @@ from qhtjax.tracing import complex_dtype, is_concrete, is_differentiated, with_t
 
 
 class LargeState(NamedTuple):
-    state: Array  # kets or density matrices, of weight 1
+    state: Planes  # kets or density matrices, of weight 1
     visited: Array  # the sum of the populations so far
     hold: Hold | None
     leaked: Array  # see `truncation`
@@ -40,8 +42,8 @@ class LargeState(NamedTuple):
 class _Drawn(Outcome):
     """An outcome that remembers the step that drew it, which `absorb` then need not repeat."""
 
-    before: Array | None = None
-    after: tuple[Array, Array]
+    before: Planes | None = None
+    after: tuple[Planes, Array]
 
 
 class SparseReadout(eqx.Module):
@@ -49,8 +51,8 @@ class SparseReadout(eqx.Module):
     hermitian: bool = eqx.field(static=True)
 
     def __call__(self, stepper: AbstractStepper, state: LargeState, edge: Array) -> Array:
-        means = jnp.stack([forms.mean(operator, state.state) for operator in self.operators], 1)
-        return means.real if self.hermitian else means
+        means = [forms.mean(operator, state.state).full for operator in self.operators]
+        return jnp.stack([x.real if self.hermitian else x.as_complex() for x in means], 1)
 
 
 class LargeStepper(AbstractStepper):
@@ -61,6 +63,7 @@ class LargeStepper(AbstractStepper):
         step: The step of every bin, or `None` if it varies.
         steady: If it varies, the measurements that do not.
         leaks: See `truncation.leak_rates`.
+        dimension: Of the model, of which only the levels of `initial` are stepped; see `reach`.
         shows_kets: Whether results hold kets. The others are as in `QuantumStepper`.
     """
 
@@ -74,6 +77,7 @@ class LargeStepper(AbstractStepper):
     strong: Any
     classes: Classes | None
     leaks: Any
+    dimension: int = eqx.field(static=True)
     block: int = eqx.field(static=True)
     recipe: Recipe = eqx.field(static=True)
     solver: Splitting = eqx.field(static=True)
@@ -103,26 +107,26 @@ class LargeStepper(AbstractStepper):
 
     @property
     def state_size(self) -> int:
-        return 2 * len(self.initial) ** (2 - self.shows_kets)
+        return 2 * self.dimension ** (2 - self.shows_kets)
 
     def start(self, lanes: int, memory: Any = None) -> LargeState:
         """`memory` may also be an array of `(lanes, d)` kets."""
         dimension, wide = len(self.initial), complex_dtype(self.dtype)
-        held, leaked = None, jnp.zeros(lanes, self.dtype)
+        held, lifts, leaked = None, None, jnp.zeros(lanes, self.dtype)
         if isinstance(memory, Memory | KetMemory) and not self.recipe.kets:
             vectors, held = recall(memory, jnp.eye(dimension, dtype=wide), self.classes)
-            state, leaked = _from_coordinates(vectors), memory.leaked
+            array, leaked = jnp.moveaxis(coordinates.to_matrix(vectors.T), 0, -1), memory.leaked
         elif isinstance(memory, KetMemory):
-            state, leaked = memory.ket.T.astype(wide), memory.leaked
-            lifts, held = holding.renew(self.classes, forms.masses(state), memory.held)
-            state = forms.conjugate_by_diagonal(jnp.exp(lifts / 2), state)
+            array, leaked = memory.ket.T.astype(wide), memory.leaked
+            lifts, held = holding.renew(self.classes, Planes.of(array).squared_size, memory.held)
         elif memory is not None:
-            state = jnp.asarray(memory).T.astype(wide)
+            array = jnp.asarray(memory).T.astype(wide)
         else:
             initial = self.initial if self.recipe.kets else as_density_matrix(self.initial)
             initial = jnp.asarray(initial).astype(wide)
-            state = jnp.broadcast_to(initial[..., None], (*initial.shape, lanes))
-        state = forms.normalise(state)[0]
+            array = jnp.broadcast_to(initial[..., None], (*initial.shape, lanes))
+        state = forms.from_array(array)
+        state = forms.normalise(state if lifts is None else _lifted(state, lifts))[0]
         hold = Hold.start(self.classes, forms.masses(state), held)
         return LargeState(state, forms.masses(state), hold, leaked.astype(self.dtype))
 
@@ -138,7 +142,13 @@ class LargeStepper(AbstractStepper):
         """Only the bins: a block of steps that vary would outweigh the states."""
         return bins
 
-    def _run(self, bin: Array, state: Array, *given: Any) -> tuple[Array, Array, Outcome]:
+    def begin_block(self, state: LargeState) -> LargeState:
+        return state._replace(state=self.step.begin_block(state.state)) if self.step else state
+
+    def within_block(self, last: Array) -> "LargeStepper":
+        return dataclasses.replace(self, step=self.step and self.step.within_block(last))
+
+    def _run(self, bin: Array, state: Planes, *given: Any) -> tuple[Planes, Array, Outcome]:
         step = self.step or self.timeline.build(bin, self.recipe, self.steady)
         return step.run((self.clock.first + bin) % 2 == 1, state, *given)
 
@@ -164,39 +174,39 @@ class LargeStepper(AbstractStepper):
     def settle(self, state: LargeState) -> tuple[LargeState, Array]:
         settled, hold, log = state.state, state.hold, jnp.zeros_like(state.leaked)
         if not self.recipe.kets:
-            settled = with_tangent(_repaired, lambda tangent: tangent, settled)
+            settled = with_tangent(forms.repaired, lambda tangent: tangent, settled)
         settled = forms.normalise(settled)[0]
         if hold is not None:
             settled = holding.saturating(settled)
             lifts, hold, log = holding.lift_masses(self.classes, forms.masses(settled), hold)
-            settled, more = forms.normalise(
-                forms.conjugate_by_diagonal(jnp.exp(lifts / 2), settled)
-            )
+            settled, more = forms.normalise(_lifted(settled, lifts))
             log += more
         visited = state.visited + forms.masses(settled)
         return LargeState(settled, visited, hold, state.leaked), log
 
     def expose(self, state: LargeState, edge: Array) -> Array:
-        shown = jnp.moveaxis(state.state, -1, 0)
+        shown = jnp.moveaxis(forms.to_array(state.state), -1, 0)
         if self.recipe.kets and not self.shows_kets:
-            return shown[:, :, None] * shown[:, None].conj()
-        return shown
+            shown = shown[:, :, None] * shown[:, None].conj()
+        return jnp.pad(shown, [(0, 0)] + [(0, self.dimension - size) for size in shown.shape[1:]])
 
     def signals(self, state: LargeState, edge: Array) -> Array:
         generator, columns = self.timeline.at(edge, 0.0, 1.0), []
         for detector in generator.currents:
-            mean = forms.mean(detector.measured, state.state)
+            mean = forms.mean(detector.measured, state.state).as_complex()
             columns += [2 * (amplitude * mean).real for amplitude in detector.amplitudes]
         columns += [forms.mean(counter.rate, state.state).real for counter in generator.counters]
         stacked = jnp.asarray(columns, self.dtype).reshape(len(columns), len(state.leaked))
         return stacked[self.timeline.equation.channel_order].T
 
     def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
-        operators = [structured(each) for each in as_observables(observables, len(self.initial))]
+        operators = [structured(each) for each in as_observables(observables, self.dimension)]
         hermitian = is_concrete(operators) and all(
             is_hermitian(each.astype(complex_dtype(each.dtype)))
             for each in jax.tree.map(np.asarray, operators)
         )
+        if len(self.initial) < self.dimension:
+            operators = [operator.head(len(self.initial)) for operator in operators]
         wide = complex_dtype(self.dtype)
         return SparseReadout([operator.astype(wide) for operator in operators], hermitian)
 
@@ -219,10 +229,5 @@ class LargeStepper(AbstractStepper):
         )
 
 
-def _from_coordinates(vectors: Array) -> Array:
-    return jnp.moveaxis(coordinates.to_matrix(vectors.T), 0, -1)
-
-
-def _repaired(states: Array) -> Array:
-    hermitian = jnp.moveaxis(states + forms.adjoint(states), -1, 0) / 2
-    return _from_coordinates(coordinates.repair(coordinates.to_coordinates(hermitian).T))
+def _lifted(states: Planes, logs: Array) -> Planes:
+    return forms.conjugate_by_diagonal(Planes(jnp.exp(logs / 2)), states)
