@@ -162,18 +162,20 @@ def run_chunk(
     tuned: bool,
 ) -> Results:
     def run(
-        steppers: Steppers, proposal: AbstractProposal, wanted: Wanted, resume: Track | None
+        steppers: Steppers, tracks: Tracks, proposal: AbstractProposal, wanted: Wanted
     ) -> tuple[Tracks, Saved, Outcome | None]:
-        tracks = start_tracks(steppers, layout.tile)
-        if resume is not None:
-            tracks = (Track(steppers[0].start(layout.tile, resume.state), resume.log_likelihood),)
         observe = functools.partial(_observe, steppers[0], wanted)
         return sweep(steppers, tracks, schedule, proposal, observe, wanted.record)
 
     def run_tile(members: Array) -> Results:
-        inputs = source.proposal(members), wanted, jax.tree.map(lambda leaf: leaf[members], resume)
+        if resume is None:
+            tracks = start_tracks(steppers, layout.tile)
+        else:
+            memory, total = jax.tree.map(lambda leaf: leaf[members], resume)
+            tracks = (Track(steppers[0].start(layout.tile, memory), total),)
+        inputs = tracks, source.proposal(members), wanted
         reads_plainly = wanted.readout is None or getattr(wanted.readout, "elementwise", False)
-        plain = reads_plainly and not (wanted.states or wanted.signals or resume)
+        plain = reads_plainly and not (wanted.states or wanted.signals)
         tracks, saved, outcomes = as_one_routine(run, steppers, *inputs, tuned=tuned and plain)
         increments = counts = None
         if outcomes and outcomes.currents:

@@ -11,6 +11,7 @@ import numpy as np
 
 from qhtjax.engine.batch import Recorded, Results, Wanted, run_batch
 from qhtjax.engine.loop import Schedule, Steppers, Track
+from qhtjax.engine.stretches import run_in_stretches
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
 from qhtjax.models.gaps.model import Interrupted
 from qhtjax.models.gaps.stepper import ENDED, GAP, SEEN
@@ -42,6 +43,10 @@ class Run(NamedTuple):
         """The results of `run_batch`, with a flat batch."""
         block = min(stepper.longest_block for stepper in self.steppers)
         schedule = dataclasses.replace(schedule, longest_block=block)
+        if options.get("resume") is None:
+            stitched = run_in_stretches(self.steppers, schedule, self.source, wanted)
+            if stitched is not None:
+                return stitched
         return run_batch(self.steppers, schedule, self.source, wanted, self.count, **options)
 
 
