@@ -17,6 +17,7 @@ from qhtjax.inference.clicks.filtering import replay_tags
 from qhtjax.inference.hidden_path import check_hidden, draw_hidden
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
 from qhtjax.inference.replay import Run
+from qhtjax.inference.reports import drawn_record, readout_of
 from qhtjax.models.counting import check_counting
 from qhtjax.models.interface import AbstractModel, Clock, check_models
 from qhtjax.records.record import Record
@@ -111,7 +112,7 @@ def simulate(
     clock = Clock.covering(duration, dt, start)
     (stepper,), planned = plan_all([model], clock, solver=solver, throw=throw, alone=count)
 
-    readout = None if observables is None or not len(observables) else stepper.readout(observables)
+    readout = readout_of(stepper, observables)
     wanted = Wanted(
         readout,
         states=save_states,
@@ -141,12 +142,7 @@ def simulate(
         hidden,
     )
     increments, counts, states, expectations, final_state, hidden = conclude(values, status, throw)
-    record = None
-    if save_record and model.channel_kinds:
-        counts, outcomes = (None, counts) if model.alternatives else (counts, None)
-        record = Record.unchecked(
-            dt=dt, increments=increments, counts=counts, outcomes=outcomes, start=start
-        )
+    record = drawn_record(model, dt, start, increments, counts) if save_record else None
     times = edge_times(clock, saves)
     return Simulation(record, times, states, expectations, final_state, status, hidden)
 
