@@ -68,7 +68,7 @@ def _run(
             schedule, bins=length, save_every=min(schedule.save_every, length)
         )
         part = _cut(source, np.array(first), length, count)
-        zero = np.zeros(members * count, stepper.dtype)
+        zero: Any = np.zeros(members * count, stepper.dtype)
 
         def run(starts: Any) -> Results:
             resume = Track(
@@ -118,9 +118,9 @@ def _initial(stepper: AbstractStepper, members: int, count: int) -> Any:
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
     """Whether two parts of a memory are the same. The weights of a matrix are its diagonal."""
-    weights = [np.diagonal(x, 0, -2, -1) if np.iscomplexobj(x) else x for x in (first, second)]
+    old, new = (np.diagonal(x, 0, -2, -1) if np.iscomplexobj(x) else x for x in (first, second))
     rounding = _ROUNDING * np.finfo(np.result_type(first, np.float32)).eps
-    return np.allclose(first, second, 0, rounding) and np.allclose(*weights, _SMALL_WEIGHTS, 0)
+    return np.allclose(first, second, 0, rounding) and np.allclose(old, new, _SMALL_WEIGHTS, 0)
 
 
 def _stitch(parts: list[Results], every_edge: bool) -> Results:
@@ -132,10 +132,10 @@ def _stitch(parts: list[Results], every_edge: bool) -> Results:
             [leaves[0][:, 0, :1], *(later if every_edge else [later[-1][:, -1:]])], 1
         )
 
-    def wide(total: LogSum) -> np.ndarray:
+    def wide(total: Any) -> np.ndarray:
         return total.rounded.astype(np.float64) + total.error
 
-    def narrow(total: np.ndarray) -> LogSum:
+    def narrow(total: Any) -> LogSum:
         rounded = total.astype(parts[0].log_likelihoods[0].rounded.dtype)
         return LogSum(rounded, (total - rounded).astype(rounded.dtype))
 

@@ -11,7 +11,7 @@ import numpy as np
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from qhtjax.engine.loop import Steppers
-from qhtjax.tracing import compiled, is_concrete, is_staging, on_cpu
+from qhtjax.tracing import as_primals, compiled, is_concrete, is_staging, on_cpu
 
 T = TypeVar("T")
 
@@ -28,8 +28,13 @@ def on_host(*inputs: Any) -> bool:
 
 
 def call(function: Callable[..., T], *args: Any) -> T:
-    """Run `function(*args, tuned)` compiled. Only an outermost call on a CPU can be tuned."""
-    tuned = on_host(args) and on_cpu()
+    """Run `function(*args, tuned)` compiled, with `tuned` set on a CPU.
+
+    Only an outermost call can have wide vectors, and a differentiated one is not tuned.
+    """
+    tuned = on_cpu()
+    if not on_host(args):
+        return _staged(args, function=function) if tuned else compiled(function)(*args, False)
     with _compiling:  # workers wait for one compilation instead of each doing it
         jitted: Any = compiled(function, **(_WIDE_VECTORS if tuned else {}))
         if threading.current_thread().name.startswith(WORKER):
@@ -41,14 +46,18 @@ def call(function: Callable[..., T], *args: Any) -> T:
     return jitted(*args, tuned)
 
 
-@eqx.filter_custom_jvp
 def staged_call(args: tuple, *, function: Callable[..., T]) -> T:
-    """`call` for a traced `function`, which is tuned unless it is then differentiated."""
-    return compiled(function)(*args, on_cpu())
+    return call(function, *args)
 
 
-@staged_call.def_jvp
-def _staged_call_jvp(primals: tuple, tangents: tuple, *, function: Callable[..., T]) -> tuple[T, T]:
+@eqx.filter_custom_jvp
+def _staged(args: tuple, *, function: Callable[..., T]) -> T:
+    return compiled(function)(*args, True)
+
+
+@_staged.def_jvp
+def _staged_jvp(primals: tuple, tangents: tuple, *, function: Callable[..., T]) -> tuple[T, T]:
+    primals = as_primals(primals, tangents)
     return eqx.filter_jvp(lambda args: compiled(function)(*args, False), primals, tangents)
 
 

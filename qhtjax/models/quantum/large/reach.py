@@ -75,7 +75,7 @@ def _generator(operators: list, equation: MasterEquation) -> scipy.sparse.csr_ar
     """Of the master equation, on density matrices flattened by rows."""
     driven, kron = equation.hamiltonian is not None, scipy.sparse.kron
     jumps, one = operators[driven:], scipy.sparse.eye_array(operators[0].shape[0])
-    drift = sum([-1j * x for x in operators[:driven]] + [x.conj().T @ x / -2 for x in jumps])
+    drift: Any = sum([-1j * x for x in operators[:driven]] + [x.conj().T @ x / -2 for x in jumps])
     pairs = [(drift, one), (one, drift), *zip(jumps, jumps, strict=True)]
     return sum(kron(left, right.conj(), "csr") for left, right in pairs)
 
