@@ -28,8 +28,7 @@ def random_tags(seed, clicks=12, duration=8.0):
     return qht.TimeTags(times=times, channels=channels, duration=duration, dead_time=dead)
 
 
-def in_float32(model, tags):
-    """A plain call would work in float64."""
+def traced(model, tags):
     return jax.jit(lambda: qht.filter(model, tags, save_every=None))()
 
 
@@ -131,6 +130,56 @@ def test_a_click_at_a_node_of_the_waiting_time_is_resolved_in_float32(float32):
     assert float(result.log_likelihood) == approx(expected, abs=1e-5)
 
 
+def log_waiting_time(omega, gap):
+    mu = np.sqrt(omega**2 / 4 - 1 / 16 + 0j)
+    return 2 * np.log(abs(omega * gap / 2 * np.sinc(mu * gap / np.pi))) - gap / 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "transform",
+    [
+        lambda f: jax.jit(jax.vmap(jax.value_and_grad(f))),
+        pytest.param(
+            lambda f: lambda x, tags: jax.jvp(lambda x: jax.vmap(f)(x, tags), (x,), (0 * x + 1,)),
+            marks=pytest.mark.thorough,
+        ),
+    ],
+)
+def test_traced_float32_resolves_what_the_model_nearly_forbids(transform, float32):
+    """A click at a node of the waiting time, and one after a long gap at critical damping."""
+    omegas, gaps = np.array([3.0, 0.5]), np.array([np.pi / np.sqrt(35 / 16) + 1e-4, 200])
+    tags = qht.TimeTags(times=gaps[:, None], channels=0, duration=200)
+
+    def log_likelihood(omega, tags):
+        result = qht.filter(atom(omega, detector=qht.Counter), tags)
+        return result.running_log_likelihood[1]
+
+    value, slope = transform(log_likelihood)(omegas.astype(np.float32), tags)
+    assert value.dtype == slope.dtype == np.float32
+    np.testing.assert_allclose(value, log_waiting_time(omegas, gaps), rtol=1e-6)
+    lower, upper = (log_waiting_time(omegas + step, gaps) for step in (-1e-9, 1e-9))
+    np.testing.assert_allclose(slope, (upper - lower) / 2e-9, rtol=1e-5)
+
+
+@pytest.mark.thorough
+def test_traced_float32_keeps_the_ratio_and_the_curvature_of_a_long_record(float32):
+    """Each log-likelihood is near -3e4, where float32 has steps of 2e-3."""
+    tags = qht.TimeTags(times=np.arange(1, 30_001), channels=0, duration=30_000, resolution=1)
+
+    def ratio(rate):
+        null, rival = (chain([[0]], x, [1]) for x in ([1.0], rate[None]))
+        return qht.log_likelihood_ratio(null, rival, tags)
+
+    rate = 1 + 2.0**-7
+    assert float(jax.jit(ratio)(np.float32(rate))) == approx(
+        30_000 * (np.log(rate) + 1 - rate), rel=1e-6
+    )
+    for outer in jax.jacfwd, jax.jacrev:
+        found = jax.jit(outer(jax.grad(ratio)))(np.float32(rate))
+        assert float(found) == approx(-30_000 / rate**2, rel=1e-6)
+
+
 def test_equal_stamps_and_forbidden_clicks():
     twice = qht.TimeTags(times=[1.0, 1.0], channels=0, duration=2)
     single, noisy = (atom(2.0, detector=qht.Counter, dark_rate=rate) for rate in (0.0, 0.1))
@@ -148,7 +197,7 @@ def test_a_click_revives_a_state_that_a_long_gap_buried(spare, float32):
     """An emitter that bleaches for good is silent for a million lifetimes, and then clicks."""
     bleaching = chain(*(np.pad(x, (0, spare)) for x in ([[0, 1e3], [0, 0]], [1e9, 0], [1, 0])))
     tags = qht.TimeTags(times=[1e-3], channels=0, duration=1e-3)
-    result = in_float32(bleaching, tags)
+    result = traced(bleaching, tags)
     assert float(result.log_likelihood) == approx(np.log(1e9) - 1e6 - 1, rel=1e-6)
     np.testing.assert_array_equal(result.final_state, bleaching.initial)
 
@@ -157,7 +206,7 @@ def test_a_faint_signal_from_a_fast_source_survives_float32(float32):
     """Switching at 1e12/s, the source is Poisson at its mean rate, to about rate/switching."""
     fast = chain([[0, 1e12], [3e12, 0]], [4.0, 0.0])
     tags = qht.TimeTags(times=[0.5, 3.0, 7.0], channels=0, duration=10)
-    result = in_float32(fast, tags)
+    result = traced(fast, tags)
     assert float(result.log_likelihood) == approx(3 * np.log(3) - 30, rel=1e-6)
 
 

@@ -13,13 +13,14 @@ from qhtjax.engine.loop import LogSum
 from qhtjax.engine.tuning import on_host
 from qhtjax.inference.clicks.events import Timeline
 from qhtjax.inference.clicks.following import at, follow
+from qhtjax.inference.clicks.widening import in_float64
 from qhtjax.models.counting import Counting, apply, check_counting
 from qhtjax.models.interface import AbstractModel, check_models
 from qhtjax.models.mixture.model import MixtureModel
 from qhtjax.records.tags import TimeTags
 from qhtjax.records.ticks import Ticks, to_ticks
 from qhtjax.status import python_integer, worst
-from qhtjax.tracing import array_module, as_numbers, compiled, complex_dtype, is_concrete
+from qhtjax.tracing import array_module, as_numbers, compiled, complex_dtype, held, is_concrete
 
 
 class Seen(NamedTuple):
@@ -74,7 +75,7 @@ def replay_tags(
     if on_host(models, timeline.events, observables):
         runs = [_rounded(see_precisely(model, timeline, request), dtype) for model in models]
     else:
-        runs = [see(model, dtype, timeline, request) for model in models]
+        runs = [_see_traced(model, dtype, timeline, request) for model in models]
 
     # The last place is the end, which `times` need not hold.
     seen, shown = runs[0][0]["after"], slice(times.shape[-1])
@@ -154,16 +155,32 @@ def see_precisely(
         return jax.device_get(see(model, np.dtype(np.float64), timeline, request))
 
 
+def _see_traced(
+    model: AbstractModel, dtype: np.dtype, timeline: Timeline, request: Request
+) -> tuple[dict[str, Seen], Any]:
+    """`see_precisely` under a transformation, rounded to `dtype`."""
+    if dtype == np.float64:
+        return see(model, dtype, timeline, request)
+
+    def run(model: AbstractModel, timeline: Timeline, request: Request) -> Any:
+        return _rounded(see(model, np.dtype(np.float64), timeline, request), dtype)
+
+    return in_float64(run, model, timeline, request)
+
+
 def _rounded(tree: Any, dtype: np.dtype) -> Any:
     """A log-likelihood keeps what rounding takes off in its second part."""
 
     def narrow(leaf: Any) -> Any:
         if isinstance(leaf, LogSum):
-            head = leaf.rounded.astype(dtype)
-            lost: Any = np.subtract(
-                leaf.rounded, head, np.zeros(head.shape), where=np.isfinite(head)
+            xp, head = array_module(leaf), leaf.rounded
+            if xp is jnp:  # XLA may skip a conversion that is later undone
+                head = jax.lax.reduce_precision(head, jnp.finfo(dtype).nexp, jnp.finfo(dtype).nmant)
+            head = head.astype(dtype)
+            whole, kept = (
+                xp.where(xp.isfinite(head), x, 0).astype(np.float64) for x in (leaf.rounded, head)
             )
-            return LogSum(head, (lost + leaf.error).astype(dtype))
+            return LogSum(head, (held(whole - kept) + leaf.error).astype(dtype))
         return leaf.astype({"f": dtype, "c": complex_dtype(dtype)}.get(leaf.dtype.kind, leaf.dtype))
 
     if dtype == np.float64:
