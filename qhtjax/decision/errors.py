@@ -164,7 +164,7 @@ def error_probabilities(
         estimates, tilt, found = rare_errors(tilted, key, limits, confidence)
         status = worst(planned, valid, found, edge_status((h0, h1), clock, counters=True))
         sampling = TiltedRecords(steppers, key, tilt, tilted)
-    estimates = with_slopes(estimates, sampling, test)
+    estimates = with_slopes(estimates, sampling, test, throw)
     final, by_time, by_threshold = guard_error_bars(conclude(estimates, status, throw))
     return ErrorProbabilities(
         *final,

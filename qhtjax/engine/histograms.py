@@ -20,10 +20,13 @@ from qhtjax.engine.tilted.population import Tilt
 from qhtjax.engine.tilted.sampler import Sampler
 from qhtjax.tracing import held
 
-# Borders around a threshold, 7% apart in their distance from it, from 1e-3 to 1e4.
-AROUND = 1e-3 * np.sinh(np.linspace(-1, 1, 511) * np.arcsinh(1e7))
-
 _STREAM = 4  # of noise, after those of the hypotheses and of tilted runs
+
+
+def around(dtype: Any, steps: int = 255) -> np.ndarray:
+    """Borders around 0 in geometric `steps` on each side, from below rounding up to 1e4."""
+    reach = np.geomspace(float(jnp.finfo(dtype).eps) / 4, 1e4, steps)
+    return np.r_[-reach[::-1], 0, reach].astype(dtype)
 
 
 class Histogram(NamedTuple):
@@ -33,13 +36,13 @@ class Histogram(NamedTuple):
         counts: The number of records.
         masses: Their weights under h0 and h1, on the axis before the cells.
         pooled: Both weights together where ln Λ is finite, with no derivative.
-        drift: Zeros with the derivative of the sum of `pooled·ln Λ`.
+        moment: The sum of `pooled·ln Λ`, with the derivative of ln Λ alone.
     """
 
     counts: Array
     masses: Array
     pooled: Array
-    drift: Array
+    moment: Array
 
     @classmethod
     def of(cls, cloud: Cloud, borders: Array) -> "Histogram":
@@ -47,7 +50,7 @@ class Histogram(NamedTuple):
         logs = held(cloud.logs)
         present = (logs > -jnp.inf).any(0).astype(logs.dtype)
         pooled = jnp.where(cloud.alive, jnp.exp(logs).sum(0), 0)
-        terms = present, *jnp.exp(cloud.logs), pooled, pooled * score(cloud.evidence)
+        terms = present, *jnp.exp(cloud.logs), pooled, pooled * cloud.finite_evidence
         sums = [jnp.zeros(len(borders) + 1, logs.dtype).at[cells].add(x) for x in terms]
         return cls(sums[0], jnp.stack(sums[1:3]), *sums[3:])
 
@@ -57,7 +60,7 @@ class Histogram(NamedTuple):
 
 
 def _around(cloud: Cloud, threshold: Array) -> Histogram:
-    return Histogram.of(cloud, threshold + AROUND.astype(threshold.dtype))
+    return Histogram.of(cloud, threshold + around(threshold.dtype))
 
 
 class DirectRecords(eqx.Module):
@@ -70,8 +73,12 @@ class DirectRecords(eqx.Module):
     schedule: Schedule = eqx.field(static=True)
     count: int = eqx.field(static=True)
 
+    @property
+    def edges(self) -> np.ndarray:
+        return self.schedule.edges
+
     def histograms(self, threshold: Array, borders: Array) -> tuple[Histogram, ...]:
-        """One `AROUND` the `threshold` for each saved edge, and a final one with `borders`."""
+        """One `around` the `threshold` for each saved edge, and a final one with `borders`."""
         steppers = self.filters + self.judges + self.drawers
         schedule, count = self.schedule.for_derivatives(), 2 * self.count
         layout = lay_out_reversibly(steppers, count, schedule.bins, schedule.segments)
@@ -118,6 +125,10 @@ class TiltedRecords(eqx.Module):
     key: Array
     tilt: Tilt
     sampler: Sampler = eqx.field(static=True)
+
+    @property
+    def edges(self) -> np.ndarray:
+        return self.sampler.edges
 
     def histograms(self, threshold: Array, borders: Array) -> tuple[Histogram, ...]:
         """As for `DirectRecords`. The tilt holds the `threshold`."""

@@ -1,5 +1,7 @@
 """Derivatives of sampled errors and bounds. Each is repeated over keys, for an error bar."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -10,7 +12,7 @@ from jax.scipy.stats import poisson
 import qhtjax as qht
 from qhtjax.models.edges import edge_status
 from qhtjax.models.interface import Clock
-from tests.support import KEY, assert_mean, atom
+from tests.support import KEY, approx, assert_mean, atom
 
 KEYS = jax.random.split(KEY, 16)
 SHORT = {"dt": 0.25, "duration": 1}
@@ -36,15 +38,8 @@ def gaussian_errors(point, time=1.0, threshold=None):
     return [alarm, miss, jax.nn.sigmoid(threshold) * alarm + jax.nn.sigmoid(-threshold) * miss]
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "sampler, point, scatter",
-    [
-        ("direct", [0.2, 1.7, 0.4], 0.1),
-        pytest.param("tilted", [0.0, 9.0, 2.0], 0.5, marks=pytest.mark.thorough),
-    ],
-)
-def test_errors_of_constant_signals_with_the_boundary_term(sampler, point, scatter):
+@functools.cache
+def slopes_of_constant_signals(sampler):
     def sampled(point, key):
         options = {"log_threshold": point[2], "roc_thresholds": [-0.5], "sampler": sampler}
         found = qht.error_probabilities(
@@ -58,16 +53,57 @@ def test_errors_of_constant_signals_with_the_boundary_term(sampler, point, scatt
         final = [found.false_alarm.value, found.miss.value, found.bayes_error.value]
         return jnp.array([*final, found.over_time.miss.value[1], found.roc.false_alarm.value[0]])
 
+    return jax.jit(jax.jacrev(sampled))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "sampler, point, scatter",
+    [
+        ("direct", [0.2, 1.7, 0.4], 0.1),
+        pytest.param("direct", [1.0, 1.01, 0.0], 0.1, marks=pytest.mark.thorough),
+        ("direct", [1.0, 1.0001, 0.0], 0.1),
+        ("direct", [1.0, 1.000001, 7e-7], 0.1),
+        pytest.param("tilted", [0.0, 9.0, 2.0], 0.5, marks=pytest.mark.thorough),
+        pytest.param("tilted", [1.0, 1.0001, 0.0], 0.1, marks=pytest.mark.thorough),
+    ],
+)
+def test_errors_of_constant_signals_with_the_boundary_term(sampler, point, scatter):
     def exact(point):
         others = gaussian_errors(point, 0.5)[1], gaussian_errors(point, threshold=-0.5)[0]
         return jnp.array([*gaussian_errors(point), *others])
 
-    point, slopes = jnp.array(point), jax.jit(jax.jacrev(sampled))
+    point, slopes = jnp.array(point), slopes_of_constant_signals(sampler)
     expected = jax.jacfwd(exact)(point)
-    scale = abs(expected).max(1, keepdims=True)
+    scale = abs(expected)[:, :2].max(1, keepdims=True)  # by the signals
+    scale = np.maximum(scale, abs(expected))
     found = np.array([slopes(point, key) / scale for key in KEYS])
     assert_mean(found, expected / scale, sigmas=4.5, bias=0.005)  # the window's width
     assert found.std(0).max() < scatter
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("difference", [0, 1e-9])
+def test_errors_that_rounding_decides_have_no_derivative(difference):
+    with pytest.raises(Exception, match="rounding cannot tell"):
+        slopes_of_constant_signals("direct")(jnp.array([1, 1 + difference, 0.0]), KEYS[0])
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_only_the_derivatives_that_rounding_decides_are_lost(float32):
+    def errors(signal, threshold=0.0, **options):
+        pair, options = (constant(1.0), constant(signal)), {**SHORT, **options}
+        found = qht.error_probabilities(
+            *pair, key=KEY, trajectories=20_000, log_threshold=threshold, **options
+        )
+        return jnp.array([found.miss.value, found.bayes_error.value])
+
+    expected = [np.nan, -0.5 / np.sqrt(2 * np.pi)]  # the noise is 0.001
+    np.testing.assert_allclose(jax.jacfwd(errors)(1.0001), expected, atol=0.005)
+    np.testing.assert_allclose(jax.jacrev(errors)(1.0001, throw=False), expected, atol=0.005)
+    assert jax.grad(lambda x: errors(x)[1])(1.0001) == approx(expected[1], abs=0.005)
+    assert jax.grad(lambda x: errors(x, 0.5)[0])(1.0001) == 0
 
 
 @pytest.mark.slow
