@@ -13,7 +13,7 @@ from qhtjax.engine.noise import Count, trajectory_keys
 from qhtjax.engine.resampling import log_sum, systematic
 from qhtjax.engine.scans import while_loop
 from qhtjax.engine.tilted.cloud import Cloud, chance_of_h1, fitness
-from qhtjax.engine.tilted.stride import log_weights, run_stride
+from qhtjax.engine.tilted.stride import fused_stride, log_weights, run_stride
 from qhtjax.engine.tuning import as_one_routine
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import held
@@ -98,6 +98,7 @@ def run_population(
     lanes: int,
     number: Array,
     reversal: Reversal | None,
+    backend: str,
     tuned: bool,
 ) -> Population:
     """Run the population with this `number` through the bins up to the last of `edges`."""
@@ -130,8 +131,12 @@ def run_population(
         length, alive = (edge - run.bin + strides - 1) // strides, run.lanes.alive
         # A record that one hypothesis forbids keeps its weights, and follows the other.
         shares = jnp.where(alive, run.shares, (run.evidence.rounded > 0).astype(dtype))
-        inputs = run.states, keys, shares, run.bin, run.bin + length, reversal is not None
-        states, gain, scores = as_one_routine(run_stride, steppers, *inputs, tuned=tuned)
+        inputs = run.states, keys, shares, run.bin, run.bin + length
+        states, gain, scores = (
+            fused_stride(steppers, *inputs)
+            if backend == "kernel"
+            else as_one_routine(run_stride, steppers, *inputs, reversal is not None, tuned=tuned)
+        )
         broken = (alive & jnp.isnan(gain)).any()
         gain = jnp.where(alive & ~jnp.isnan(gain), gain, 0)
         strain = (jnp.minimum(mismatch * abs(gain), LEAP) ** 2).mean()

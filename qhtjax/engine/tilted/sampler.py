@@ -34,6 +34,7 @@ class Sampler:
     """Runs at least `records` weighted records of two steppers, saving at the bin `edges`.
 
     `leaps` says that a bin has few outcomes, so that a leap in ln Λ skips no value that counts.
+    Derivatives use XLA whatever the `backend`.
     """
 
     steppers: Steppers
@@ -41,6 +42,7 @@ class Sampler:
     records: int
     leaps: bool
     progress: bool
+    backend: str = "xla"
 
     def __post_init__(self) -> None:
         footprint = sum(stepper.footprint for stepper in self.steppers)
@@ -98,11 +100,10 @@ class Sampler:
         with now(eager):
             return loop(lambda carry: ~carry[1] & (carry[2] < _PILOTS), pilot, carry)[0]
 
-    def _one(
-        self, steppers: Steppers, key: Array, tilt: Tilt, number: Any, reversal: Any = None
-    ) -> Population:
+    def _one(self, steppers: Steppers, key: Array, tilt: Tilt, number: Any) -> Population:
         edges, number = self.edges.astype(np.int32), array_module(number).asarray(number, np.uint32)
-        return call(run_population, steppers, edges, key, tilt, self.lanes, number, reversal)
+        inputs = steppers, edges, key, tilt, self.lanes, number
+        return call(run_population, *inputs, None, self.backend)
 
     def populate(self, steppers: Steppers, key: Array, tilt: Tilt) -> Population:
         """All populations of `steppers`, with no derivative."""
@@ -134,7 +135,8 @@ class Sampler:
 def _reversibly(
     inputs: tuple[Steppers, Any, Array, Tilt, int], numbers: Array, reversal: Reversal
 ) -> Population:
-    return jax.lax.map(recomputed(lambda x: run_population(*inputs, x, reversal, False)), numbers)
+    run = recomputed(lambda number: run_population(*inputs, number, reversal, "xla", False))
+    return jax.lax.map(run, numbers)
 
 
 @eqx.filter_custom_jvp

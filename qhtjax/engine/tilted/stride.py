@@ -8,6 +8,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qhtjax.engine.fused.launch import scan_lanes
+from qhtjax.engine.kernel import prepared
 from qhtjax.engine.loop import (
     LogSum,
     Schedule,
@@ -60,6 +62,20 @@ def run_stride(
     logs = null.log_likelihood, rival.log_likelihood
     scores = score(jnp.stack([each.value for each in logs])) if reversible else None
     return (null.state, rival.state), held(logs[1].minus(logs[0])), scores
+
+
+def fused_stride(
+    steppers: Steppers, states: tuple, keys: Words, shares: Array, first: Array, stop: Array
+) -> tuple[tuple, Array, None]:
+    """`run_stride` as one call of the GPU kernel, which has no derivative."""
+    steppers = tuple(prepared(each, first, stop, each.longest_block) for each in steppers)
+
+    def run(_: Array, lane: tuple) -> tuple[tuple, Array]:
+        states, evidence, _scores = run_stride(steppers, *lane, first, stop, False)
+        return (states, *lane[1:]), evidence
+
+    (states, *_), evidence = scan_lanes(run, (states, keys, shares), 1)
+    return states, evidence[0], None
 
 
 def log_weights(evidence: Array, shares: Array) -> Array:

@@ -203,10 +203,6 @@ class KalmanStepper(AbstractGaussianStepper):
         unused: dict[str, Any] = dict.fromkeys(("world", "covariances", "table", "status"))
         return dataclasses.replace(self, **unused) if self.sizes[0] <= _UNROLLED else None
 
-    @property
-    def rows_by_bin(self) -> Array:
-        return self.table
-
 
 def _like(values: Rows, mean: Rows) -> Rows:
     return tuple(values) if isinstance(mean, tuple) else jnp.stack(values)
