@@ -122,7 +122,7 @@ def error_probabilities(
     """
     check_testable(h0, h1)
     check_key(key)
-    _check_sampler(sampler, backend, chunk_size, false_alarm, log_threshold)
+    _check_sampler(sampler, chunk_size, false_alarm, log_threshold)
     rate = None if false_alarm is None else check_false_alarm(false_alarm)
     confidence = check_confidence(confidence)
     count = check_trajectories(trajectories)
@@ -134,7 +134,7 @@ def error_probabilities(
     steppers, planned = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
     block = min(stepper.longest_block for stepper in steppers)
     schedule = dataclasses.replace(schedule, longest_block=block)
-    backend = choose_backend(backend, steppers)
+    backend = choose_backend(backend)
     test, valid = _test(log_threshold, roc_thresholds, steppers[0].dtype)
     if throw and is_concrete(valid):
         enforce(None, valid)
@@ -155,6 +155,7 @@ def error_probabilities(
         sampling: Any = DirectRecords(filters, judges, drawers, key, schedule, count)
     else:
         tilted = sampler_of(h0, fixed, schedule, count, progress)
+        tilted = dataclasses.replace(tilted, backend=backend)
         if rate is not None:
             steppers = without_derivative(steppers, _FIXED_FALSE_ALARM)
             search, key = jax.random.split(key)
@@ -175,15 +176,13 @@ def error_probabilities(
     )  # type: ignore[misc]
 
 
-def _check_sampler(
-    sampler: str, backend: str, chunk_size: Any, false_alarm: Any, log_threshold: Any
-) -> None:
+def _check_sampler(sampler: str, chunk_size: Any, false_alarm: Any, log_threshold: Any) -> None:
     if sampler not in ("direct", "tilted"):
         raise ValueError(f'`sampler` must be "direct" or "tilted", not {sampler!r}.')
-    if sampler == "tilted" and (backend == "kernel" or chunk_size is not None):
+    if sampler == "tilted" and chunk_size is not None:
         raise ValueError(
-            "The tilted `sampler` resamples whole populations, so it takes neither "
-            '`backend="kernel"` nor a `chunk_size`. Leave those out.'
+            "The tilted `sampler` resamples whole populations, so it takes no `chunk_size`. "
+            "Leave that out."
         )
     if false_alarm is not None and sampler == "direct":
         raise ValueError(

@@ -26,7 +26,7 @@ _FIRST_CAPABILITY = 9.0  # Hopper
 _PREPARED_TOGETHER = 256  # bins
 
 
-def choose_backend(backend: str, steppers: Steppers) -> str:
+def choose_backend(backend: str) -> str:
     """Check a user's choice, and turn "auto" into "xla" or "kernel"."""
     if backend not in ("auto", "xla", "kernel"):
         raise ValueError(f'`backend` must be "auto", "xla" or "kernel", not {backend!r}.')

@@ -194,7 +194,6 @@ def test_no_error_of_random_models_exceeds_its_bound():
 @pytest.mark.parametrize(
     "change, message",
     [
-        ({"backend": "kernel"}, "kernel"),
         ({"chunk_size": 64}, "chunk_size"),
         ({"false_alarm": 2}, "between 0 and 1"),
         ({"false_alarm": 0.1, "log_threshold": 1}, "either"),

@@ -81,6 +81,14 @@ PAIRS = {
     "heterodyne": lambda: atoms(qht.Heterodyne(sigma_minus)),
     "strong": lambda: atoms(qht.Homodyne(2 * sigma_z, phase=0.3)),
     "any operator": lambda: atoms(qht.Homodyne(sigma_minus + 0.3 * sigma_x)),
+    "driven": lambda: [
+        qht.QuantumModel(
+            hamiltonian=qht.Modulated(jnp.cos, w * sigma_x),
+            initial=ground,
+            detectors=[qht.Homodyne(sigma_minus)],
+        )
+        for w in (0.5, 1.0)
+    ],
     "mixed": lambda: atoms(qht.Counter(sigma_minus), qht.Homodyne(sigma_z)),
     "counter": lambda: atoms(qht.Counter(sigma_minus)),
     "many counts": lambda: atoms(qht.Counter(sigma_minus, local_oscillator=5)),
