@@ -10,10 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.models.gaussian import system as systems
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.gaussian.system import (
     LinearSystem,
-    natural_scales,
     start_status,
     system_status,
 )
@@ -51,9 +51,8 @@ def in_natural_units(process: Process, time: Any, dtype: Any) -> tuple[Process, 
         process,
         is_leaf=callable,
     )
-    scales = natural_scales(system, mean, covariance, time).astype(wide)
-    covariance = covariance / scales[:, None] / scales[None, :]
-    return Process(system.in_units(scales), mean / scales, covariance), scales
+    *scaled, scales = systems.in_natural_units(system, mean, covariance, time)
+    return Process(*scaled), scales.astype(wide)
 
 
 def equation_of(system: LinearSystem) -> Riccati:

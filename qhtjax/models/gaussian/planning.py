@@ -1,6 +1,5 @@
 """Preparing a Gaussian model for a run: its covariances and gains, once for the whole batch."""
 
-import contextlib
 import math
 from typing import Any, NamedTuple
 
@@ -16,8 +15,7 @@ from qhtjax.models.gaussian.kalman_bucy import GaussianState
 from qhtjax.models.gaussian.stepper import KalmanStepper, StockStepper, World
 from qhtjax.models.gaussian.system import (
     LinearSystem,
-    combine,
-    natural_scales,
+    in_natural_units,
     start_status,
     system_status,
     white_noise,
@@ -28,7 +26,7 @@ from qhtjax.solvers.near_identity import LARGEST_NORM, norm
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver
 from qhtjax.solvers.stock import LARGEST_STEP, Stock
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import compiled, is_concrete, now
+from qhtjax.tracing import compiled, float64_if, is_concrete, now
 
 _WINDOW = 512  # bins between checks of whether a constant model's covariance has settled
 _MOST_NUMBERS = 2**30  # in the tables
@@ -58,10 +56,8 @@ def plan(
     if system.has_functions:
         status = worst(status, clock.check_resolution())
     system = pin_functions(system)
-    scales = natural_scales(system, *start, float(clock.dt))
-    scaled = system.in_units(scales)
-    mean = combine(_divided, (start.mean, 1), (scales, 1)).astype(dtype)
-    covariance = combine(_divided, (start.covariance, 2), (scales[:, None] * scales[None, :], 2))
+    scaled, mean, covariance, scales = in_natural_units(system, *start, float(clock.dt))
+    mean = mean.astype(dtype)
 
     substeps = getattr(solver, "substeps", None)
     tables, steps = _tables(scaled, floor, covariance, clock, substeps, dtype)
@@ -91,10 +87,6 @@ def plan(
     )
 
 
-def _divided(value: Any, units: Any) -> Any:
-    return value.astype(units.dtype) / units
-
-
 def _tables(
     system: LinearSystem,
     floor: Any,
@@ -120,7 +112,7 @@ def _tables(
 
     def tabulate(size: int, steps: int = 1, covariance: Any = covariance) -> Tables:
         check_size(size)
-        with now(concrete), jax.enable_x64(True) if double else contextlib.nullcontext():
+        with now(concrete), float64_if(double):
             tables = compiled(_tabulate)(system, floor, covariance, timing, size, steps, working)
         return jax.device_get(tables) if concrete else tables
 

@@ -2,6 +2,7 @@
 
 import abc
 import dataclasses
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ from qhtjax.models.modulated import as_array
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.rows import Matrix, Rows
-from qhtjax.solvers.stock import StraightPath
+from qhtjax.solvers.stock import step_lanes
 from qhtjax.status import Status, flag
 
 _UNROLLED = 8  # variables up to which a mean is a tuple of scalars
@@ -245,13 +246,10 @@ class StockStepper(AbstractGaussianStepper):
     def absorb(self, shared: Any, state: Array, outcome: Outcome) -> tuple[Array, Array]:
         stratonovich = isinstance(self.solver, diffrax.AbstractStratonovichSolver)
         dt = self.world.clock.dt.astype(self.dtype)
-
-        def step(vector: Array, currents: Array) -> Array:
-            terms = kalman_bucy.terms(shared, StraightPath(currents / jnp.sqrt(dt)), stratonovich)
-            memory = self.solver.init(terms, 0 * dt, dt, vector, None)
-            return self.solver.step(terms, 0 * dt, dt, vector, None, memory, False)[0]
-
-        state = jax.vmap(step, 1, 1)(state, jnp.stack(outcome.currents))
+        terms = functools.partial(kalman_bucy.terms, shared, stratonovich=stratonovich)
+        state = step_lanes(
+            self.solver, terms, state, jnp.stack(outcome.currents) / jnp.sqrt(dt), dt
+        )
         return state.at[-1].set(0), state[-1]
 
     def draw(self, shared: Any, state: Array, noise: Noise) -> Outcome:

@@ -189,3 +189,16 @@ def natural_scales(system: LinearSystem, mean: Any, covariance: Any, time: float
         sizes = xp.where(sizes > 0, sizes, (rates * sizes[None]).max(1) * time)
     exponents = xp.frexp(xp.where(sizes > 0, sizes, 1))[1]
     return xp.ldexp(xp.ones_like(sizes), exponents)
+
+
+def in_natural_units(system: LinearSystem, mean: Any, covariance: Any, time: Any) -> tuple:
+    """These three for variables divided by their `natural_scales`, and then those scales."""
+    scales = natural_scales(system, mean, covariance, time)
+    xp = array_module(scales)
+    mean, covariance = (xp.asarray(x, scales.dtype) for x in (mean, covariance))
+    return (
+        system.in_units(scales),
+        mean / scales,
+        covariance / scales[:, None] / scales[None],
+        scales,
+    )

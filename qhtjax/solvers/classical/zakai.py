@@ -4,16 +4,13 @@ from typing import Any
 
 import diffrax
 import equinox as eqx
-import jax
-import jax.numpy as jnp
 from jax import Array
 
-from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.classical.emission import AbstractClassicalMap, Emission
 from qhtjax.solvers.classical.transport import AbstractMotion
 from qhtjax.solvers.rows import Rows
-from qhtjax.solvers.stock import StraightPath
+from qhtjax.solvers.stock import absorb_linear
 from qhtjax.tracing import full_precision
 
 
@@ -50,20 +47,9 @@ class StockStep(AbstractClassicalMap):
     solver: diffrax.AbstractSolver = eqx.field(static=True)
 
     def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
-        vectors = rows.stack(state)
         stratonovich = isinstance(self.solver, diffrax.AbstractStratonovichSolver)
         equation = Zakai(self.motion, self.emission.signals, stratonovich)
-        start, end = jnp.arange(2, dtype=vectors.dtype)
-
-        def step(vector: Array, increments: Array) -> Array:
-            terms: Any = equation.terms(StraightPath(increments))
-            memory = self.solver.init(terms, start, end, vector, None)
-            return self.solver.step(terms, start, end, vector, None, memory, False)[0]
-
-        currents = jnp.asarray(outcome.currents, vectors.dtype).reshape(-1, vectors.shape[1])
-        vectors = jax.vmap(step, 1, 1)(vectors, currents)
-        broken = jnp.where(vectors.sum(0) > 0, 0, jnp.nan).astype(vectors.dtype)
-        return rows.unstack(vectors, state), broken
+        return absorb_linear(self.solver, equation.terms, lambda x: x.sum(0), state, outcome)
 
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         return self.emission.draw(state, noise)
