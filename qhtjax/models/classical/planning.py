@@ -116,6 +116,7 @@ def plan(
     block = block_length(seen and float(seen.swing), LONGEST_BLOCK, process.nodes)
     unrolled = members is None and not process.on_grid and process.nodes <= _UNROLLED
     xp = jnp if traced else np
+    error = xp.maximum(survey.motion.error, survey.motion.haste) / route.substeps**2
     return ClassicalStepper(
         maps=maps,
         space=Space(process.shape, None, unrolled),
@@ -129,6 +130,7 @@ def plan(
         members=members,
         twinned=classes is not None and process.may_open,
         status=status,
+        step_error=xp.asarray(error if route.kind in ("midpoint", "stock") else 0 * error),
         block=LONGEST_BLOCK if classes is None else block,
         noise=NoiseShape(currents, 1 + counters, route.substeps),
         most_counts=max_counts,

@@ -21,7 +21,10 @@ from qhtjax.solvers.rows import Matrix, Rows
 
 
 class ClassicalStepper(AbstractHiddenStepper):
-    """`rates` holds the signals and then the click rates, as `(channels, nodes)`."""
+    """`rates` holds the signals and then the click rates, as `(channels, nodes)`.
+
+    `step_error` is the relative error in a rate that planning expects of the solver.
+    """
 
     maps: AbstractBinMap
     space: Space
@@ -32,6 +35,7 @@ class ClassicalStepper(AbstractHiddenStepper):
     classes: Any
     members: Any
     status: Any
+    step_error: Any
     twinned: bool = eqx.field(static=True)
     block: int = eqx.field(static=True)
     noise: NoiseShape = eqx.field(static=True)
