@@ -117,7 +117,7 @@ def _trace(step: Callable, carry: Any) -> tuple[Any, list]:
 
 def _is_stored(array: Any) -> bool:
     """Whether a shared `array` is read from memory, instead of being written into the code."""
-    return array.size > (_PRELOADED if is_concrete(array) else 0)
+    return array.size > _PRELOADED or not is_concrete(array)
 
 
 def _shared(program: Program, ref: Any, like: Any) -> Stored:
