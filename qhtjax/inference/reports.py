@@ -27,5 +27,7 @@ def drawn_record(
     """What the detectors of `model` saw, if it has any. Its alternatives are drawn as `counts`."""
     if not model.channel_kinds:
         return None
-    whole = {"outcomes" if model.alternatives else "counts": counts}
-    return Record.unchecked(dt=dt, start=start, increments=increments, **whole)
+    counts, outcomes = (None, counts) if model.alternatives else (counts, None)
+    return Record.unchecked(
+        dt=dt, start=start, increments=increments, counts=counts, outcomes=outcomes
+    )
