@@ -23,7 +23,7 @@ from qhtjax.solvers.rows import Rows, across, down, each
 from qhtjax.status import Status, flag
 from qhtjax.tracing import once
 
-_IN_DOUBT, _LOST = 1, 2
+IN_DOUBT, _LOST = 1, 2
 _VISIBLE = -10.0  # the log of a weight that shows in the likelihood
 _APART, _APART_BRIEFLY = 16.0, 7.0  # nats below a class from which its feeder does no harm
 
@@ -99,6 +99,13 @@ def note(hold: Hold | None, log_share: Array) -> Hold | None:
     if hold is None:
         return None
     return hold._replace(slump=jnp.minimum(hold.slump, jax.lax.stop_gradient(log_share)))
+
+
+def distrust(hold: Hold, doubtful: Array, weights: Array) -> Hold:
+    """Put stacked masses in doubt, depths and all. Those whose `weights` show are lost."""
+    marks = jnp.maximum(hold.marks, doubtful.astype(weights.dtype) * IN_DOUBT)
+    marks = jnp.where((marks > 0) & (jnp.log(weights) - hold.depths > _VISIBLE), _LOST, marks)
+    return Hold(jnp.where(doubtful, 0, hold.depths), marks, hold.slump)
 
 
 def hold_status(hold: Hold | None) -> Any:
@@ -195,7 +202,7 @@ def _doubt(
         own = jnp.maximum(own, log)
         doubted = (mark > 0) | (spurious > jnp.maximum(own - apart, NO_WEIGHT / 2))
         cleared = sound > jnp.maximum(own, spurious + apart)
-        return jnp.where(mark == _LOST, mark, (doubted & ~cleared).astype(mark.dtype) * _IN_DOUBT)
+        return jnp.where(mark == _LOST, mark, (doubted & ~cleared).astype(mark.dtype) * IN_DOUBT)
 
     reaches, values = classes.reaches, (depths, marks, logs, largest)
     feeds = reaches & ~reaches.T

@@ -1,9 +1,10 @@
 """A Markov chain behind a detector: a Gaussian for the detector's variables, for each state.
 
 Given the chain's path, a Kalman filter would be exact. Each bin branches every Gaussian into every
-state, and merges the branches that reach one state (Kim's filter). Higher orders keep apart those
-that differed at some earlier checkpoints. Which ones merge never depends on the record, since that
-would make the likelihood too rough to differentiate.
+state, and merges the branches that reach one state (Kim's filter), unless their last jumps lie far
+apart in time. Higher orders also keep apart those that differed at some earlier checkpoints. Which
+ones merge never depends on the record, since that would make the likelihood too rough to
+differentiate.
 """
 
 import dataclasses
@@ -13,42 +14,77 @@ from typing import Any, NamedTuple
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from qhtjax.models.detected.ages import LONG_AGO, MOST_AGES, grow_older
 from qhtjax.models.detected.chain import Chain
 from qhtjax.models.detected.checkpoints import Checkpoints
-from qhtjax.models.detected.laws import Law, Passages, root
+from qhtjax.models.detected.laws import Forgetting, Law, Passages, root
 from qhtjax.models.detected.normal import Normal
 from qhtjax.models.detected.stepper import AbstractDetectedStepper, State
 from qhtjax.models.interface import NoiseShape
 from qhtjax.models.linear_form import AbstractLinearForm
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.classical.emission import choose_node
+from qhtjax.solvers.coordinates import NO_WEIGHT
 from qhtjax.status import Status, flag
 
 _REACH = 40.0  # nats: a chance below this is none
 _MOST_BLUR = 0.1  # the variance from jumps there and back within a bin, relative to its noise
 
 
-class Belief(NamedTuple):
-    """Gaussian `[history, state]` has the probability `masses·exp(depths)`.
-
-    A history lists the states at the checkpoints as digits.
-    """
+class Parts(NamedTuple):
+    """Gaussians, each of which has the probability `masses·exp(depths)`."""
 
     detector: Normal
     masses: Array
     depths: Array
 
-    @classmethod
-    def blank(cls, variables: int, order: int, states: int, dtype: Any) -> "Belief":
-        shape = states ** (order - 1), states
-        mean, roots, zero = (jnp.zeros((variables,) * rank + shape, dtype) for rank in (1, 2, 0))
-        return cls(Normal(mean, roots), zero, zero)
-
     @property
     def probabilities(self) -> Array:
         return self.masses * jnp.exp(jnp.minimum(self.depths, _REACH))
+
+    def each(self, function: Any, *others: "Parts") -> "Parts":
+        return jax.tree.map(function, self, *others)
+
+    def only(self, allowed: Any) -> "Parts":
+        masses, depths = jnp.where(allowed, self.masses, 0), self.depths
+        return Parts(self.detector, masses, jnp.where(allowed, depths, NO_WEIGHT))
+
+    def merged(self) -> "Parts":
+        """Along their first axis.
+
+        Masses stay outside the logs, so that a rate of zero has its derivative. For that, a
+        Gaussian that nothing reaches follows what would reach it.
+        """
+        reached = (self.masses > math.exp(-_REACH)).any(0)
+        feeding, logs = jnp.where(reached[None], self.masses, 1), self.depths
+        depths = jax.nn.logsumexp(
+            jax.lax.stop_gradient(logs) + jnp.log(jax.lax.stop_gradient(feeding)), 0
+        )
+        factors = jnp.exp(jnp.minimum(logs - depths[None], _REACH))
+        shares = feeding * factors
+        detector = self.detector.merged(shares / shares.sum(0, keepdims=True))
+        return Parts(detector, (self.masses * factors).sum(0), depths)
+
+
+class Belief(NamedTuple):
+    """`parts` has the axes `[age, history, state, lane]`, and `ages` is for `grow_older`.
+
+    A history lists the states at the checkpoints as digits.
+    """
+
+    parts: Parts
+    ages: Array
+
+    @classmethod
+    def blank(cls, variables: int, order: int, states: int, dtype: Any) -> "Belief":
+        """In the form of `portable`."""
+        shape = MOST_AGES, states ** (order - 1), states
+        mean, zero = (jnp.zeros((variables,) * rank + shape, dtype) for rank in (1, 0))
+        roots = jnp.eye(variables, dtype=dtype)[..., None, None, None] + mean[None]
+        return cls(Parts(Normal(mean, roots), zero, zero), jnp.zeros(MOST_AGES, dtype))
 
 
 class Tables(NamedTuple):
@@ -58,6 +94,7 @@ class Tables(NamedTuple):
     chances: Array
     added: Normal
     first: Normal
+    forgetting: Forgetting
     checkpoints: Checkpoints | None
     status: Array
 
@@ -69,18 +106,23 @@ def tabulate(
     passages = Passages.of(law, rates * dt, signals * jnp.sqrt(dt))
     chances, mean, spread = (x.swapaxes(-1, -2) for x in passages)
     blur = jnp.einsum("iiaa->ai", spread[:k, :k]) / jnp.diagonal(law.covariance)[None, :k]
+    jumps = jnp.where((rates > 0)[None], signals.T[:, :, None] - signals.T[:, None], 0) * dt**0.5
+    forgetting = Forgetting.of(*jax.lax.stop_gradient((law, jumps.reshape(k, -1))))
+    memory = forgetting.memory
     return Tables(
         carry=law.carry,
         chances=chances,
         added=Normal(mean, root(law.covariance[:, :, None, None] + spread)),
         first=Normal(chain.response @ signals.T * int(settled), root(chain.covariance)),
-        checkpoints=Checkpoints.of(law, len(rates), order - 1) if order > 1 else None,
+        # In whole octaves, so that a small change of a setting seldom changes what merges.
+        forgetting=forgetting._replace(memory=2 ** jnp.round(jnp.log2(jnp.maximum(memory, 1)))),
+        checkpoints=Checkpoints.of(memory, len(rates), order - 1) if order > 1 else None,
         status=flag(Status.COARSE_FOR_DETECTOR, ~(blur <= _MOST_BLUR).all()),
     )
 
 
 class JumpStepper(AbstractDetectedStepper):
-    """Branches lie along the axes `[history, from, to, lane]`."""
+    """Branches lie along the axes `[age, history, from, to, lane]`."""
 
     form: AbstractLinearForm
     chain: Chain
@@ -88,6 +130,7 @@ class JumpStepper(AbstractDetectedStepper):
     first_bin: Array
     status: Any
     order: int = eqx.field(static=True)
+    ages: int = eqx.field(static=True)
 
     @property
     def histories(self) -> int:
@@ -99,20 +142,36 @@ class JumpStepper(AbstractDetectedStepper):
 
     @property
     def footprint(self) -> int:
-        return 2 * self.tables.added.root.size * self.histories
+        return 2 * self.tables.added.root.size * self.histories * self.ages
 
     def first_belief(self, lanes: int) -> Belief:
         initial, (mean, roots) = self.form.stepper.initial, self.tables.first
-        shape = self.histories, len(initial), lanes
-        first = mean[:, None, :, None], roots[:, :, None, None, None]
-        detector = Normal(*(jnp.broadcast_to(x, x.shape[:-3] + shape) for x in first))
+        shape = self.ages, self.histories, len(initial), lanes
+        first = mean[:, None, None, :, None], roots[:, :, None, None, None, None]
+        detector = Normal(*(jnp.broadcast_to(x, x.shape[:-4] + shape) for x in first))
         sizes = jax.lax.stop_gradient(jnp.where(initial > 0, initial, 1))
-        weights = initial / sizes, jnp.log(sizes / self.histories)
-        return Belief(detector, *(jnp.broadcast_to(x[:, None], shape) for x in weights))
+        weights = initial / sizes, jnp.log(sizes / (self.ages * self.histories))
+        parts = Parts(detector, *(jnp.broadcast_to(x[:, None], shape) for x in weights))
+        return Belief(parts, jnp.full((self.ages, lanes), LONG_AGO, self.dtype))
+
+    def portable(self, belief: Belief) -> Belief:
+        """Padded with old, empty spans, since another plan may keep more of them."""
+        spans = np.arange(self.ages - MOST_AGES, self.ages, dtype=np.int32)
+        parts = belief.parts.each(lambda x: x[..., np.maximum(spans, 0), :, :, :])
+        ages = jnp.where(spans[:, None] > 0, belief.ages[np.maximum(spans, 0)], LONG_AGO)
+        return super().portable(Belief(parts.only(spans[:, None, None, None] >= 0), ages))
+
+    def restore(self, belief: Belief) -> Belief:
+        (parts, ages), cut = super().restore(belief), MOST_AGES - self.ages + 1
+        oldest = parts.each(lambda x: x[..., :cut, :, :, :]).merged()
+        parts = parts.each(
+            lambda x, old: x[..., cut - 1 :, :, :, :].at[..., 0, :, :, :].set(old), oldest
+        )
+        return Belief(parts, ages[cut - 1 :])
 
     def means(self, belief: Belief) -> tuple[Array, Array]:
-        weights = belief.probabilities
-        return weights.sum(0), (weights[None] * belief.detector.mean).sum((1, 2))
+        weights = belief.parts.probabilities
+        return weights.sum((0, 1)), (weights[None] * belief.parts.detector.mean).sum((1, 2, 3))
 
     def blind(self) -> "JumpStepper":
         k, tables = len(self.chain.floor), self.tables
@@ -124,44 +183,55 @@ class JumpStepper(AbstractDetectedStepper):
         return None, checkpoints and checkpoints.replaced(self.first_bin + bins)
 
     def _branches(self, belief: Belief) -> Normal:
-        before = jax.tree.map(lambda x: x[..., None, :], belief.detector)
-        added = jax.tree.map(lambda x: x[..., None, :, :, None], self.tables.added)
+        before = jax.tree.map(lambda x: x[..., None, :], belief.parts.detector)
+        added = jax.tree.map(lambda x: x[..., None, None, :, :, None], self.tables.added)
         return before.through(self.tables.carry, added)
 
     def _grouped(self, branches: Array, replaced: Array) -> Array:
-        """`[history, from, to, lane]` to `[forgotten state, new history, to, lane]`."""
+        """`[age, history, from, to, lane]` to `[forgotten state, age, new history, to, lane]`."""
         if self.tables.checkpoints is None:
-            return branches.swapaxes(-4, -3)
+            return jnp.moveaxis(branches, -3, -5)
         flat = branches.reshape(
             *branches.shape[:-4], self.histories * branches.shape[-2], *branches.shape[-2:]
         )
-        return flat[..., self.tables.checkpoints.groups[replaced], :, :]
+        return flat[..., self.tables.checkpoints.groups[replaced], :, :].swapaxes(-4, -5)
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
-        weights = state.belief.probabilities[:, :, None] * self.tables.chances[None, :, :, None]
+        weights = state.belief.parts.probabilities[..., None, :] * self._chances
         chosen = choose_node(weights.reshape(-1, weights.shape[-1]), noise.uniforms[0])
-        each = self._branches(state.belief).draw(jnp.stack(noise.normals)[:, None, None, None])
-        each = each.reshape(len(each), -1, len(chosen))
+        normals = jnp.stack(noise.normals)[:, None, None, None, None]
+        each = self._branches(state.belief).draw(normals).reshape(len(normals), -1, len(chosen))
         return Outcome(tuple(jnp.take_along_axis(each, chosen[None, None], 1)[:, 0]), ())
 
+    @property
+    def _chances(self) -> Array:
+        return self.tables.chances[None, None, :, :, None]
+
     def update(self, shared: Any, belief: Belief, currents: Array) -> tuple[Belief, Array]:
-        branches, _, logs = self._branches(belief).given(currents[:, None, None, None])
-        priors = belief.masses[:, :, None] * self.tables.chances[None, :, :, None]
-        parts = branches, priors, logs + belief.depths[:, :, None]
-        branches, priors, logs = jax.tree.map(lambda x: self._grouped(x, shared), parts)
-
-        # Priors stay outside the logs, so that a rate of zero has its derivative. For that, a
-        # Gaussian that nothing reaches follows what would reach it.
-        reached = (priors > math.exp(-_REACH)).any(0)
-        feeding = jnp.where(reached[None], priors, 1)
-        depths = jax.nn.logsumexp(
-            jax.lax.stop_gradient(logs) + jnp.log(jax.lax.stop_gradient(feeding)), 0
+        (_, masses, depths), ages = belief
+        detector, _, logs = self._branches(belief).given(currents[:, None, None, None, None])
+        branches = Parts(
+            detector, masses[..., None, :] * self._chances, logs + depths[..., None, :]
         )
-        log = jnp.where(reached, depths, -jnp.inf).max((0, 1))
-        factors = jnp.exp(jnp.minimum(logs - depths[None], _REACH))
-        shares = feeding * factors
-        detector = branches.merged(shares / shares.sum(0, keepdims=True))
+        branches = branches.each(lambda x: self._grouped(x, shared))
+        parts, ages = (
+            self._by_age(branches, ages, shared) if self.ages > 1 else (branches.merged(), ages)
+        )
 
-        after = Belief(detector, (priors * factors).sum(0), depths - log[None, None])
-        total = jnp.log(after.probabilities.sum((0, 1)))
-        return after._replace(depths=after.depths - total[None, None]), log + total
+        log = jnp.where(parts.masses > math.exp(-_REACH), parts.depths, -jnp.inf).max((0, 1, 2))
+        parts = parts._replace(depths=parts.depths - log[None, None, None])
+        total = jnp.log(parts.probabilities.sum((0, 1, 2)))
+        parts = parts._replace(depths=parts.depths - total[None, None, None])
+        return Belief(parts, ages), log + total
+
+    def _by_age(self, branches: Parts, ages: Array, replaced: Array) -> tuple[Parts, Array]:
+        """Merge grouped `branches`: those that stay grow older, and those that jump start anew."""
+        same = np.tile(np.eye(len(self.tables.chances), dtype=bool), (1, self.histories, 1, 1))
+        stays = self._grouped(jnp.asarray(same[..., None]), replaced)
+        jumps = branches.only(~stays).each(lambda x: x.reshape(*x.shape[:-5], -1, 1, *x.shape[-3:]))
+        spans = (
+            branches.only(stays).merged().each(lambda *x: jnp.concatenate(x, -4), jumps.merged())
+        )
+        pairs = spans.each(lambda x: jnp.stack([x[..., :-1, :, :, :], x[..., 1:, :, :, :]], -5))
+        ages, holds = grow_older(ages, self.tables.forgetting.memory)
+        return pairs.only(holds[:, :, None, None]).merged(), ages

@@ -46,6 +46,45 @@ class Law(NamedTuple):
         return cls(mean[:, k : k + n], mean[:, :k], covariance, parts[:, :, kept], parts[0, :, :k])
 
 
+class Forgetting(NamedTuple):
+    """How a detector's Kalman filter forgets a change of the signal.
+
+    Attributes:
+        memory: About how many bins it takes.
+        drift: The largest squared signal-to-noise ratio of its transient after a jump.
+    """
+
+    memory: Array
+    drift: Array
+
+    @classmethod
+    def of(cls, law: Law, jumps: Array) -> "Forgetting":
+        """Found by doubling the filter's steps, for `(currents, jumps)` changes of the signal."""
+        k, n, carry, noise = law.pulse.shape[1], law.carry.shape[1], law.carry, law.covariance
+        seen = jnp.linalg.solve(noise[:k, :k], carry[:k])
+        unseen = noise[k:, k:] - noise[k:, :k] @ jnp.linalg.solve(noise[:k, :k], noise[:k, k:])
+        one = jnp.eye(n, dtype=carry.dtype)
+
+        def double(span: tuple, _: None) -> tuple[tuple, Array]:
+            keep, information, covariance = span
+            inverse = jnp.linalg.inv(one + covariance @ information)
+            information += keep.T @ information @ inverse @ keep
+            covariance += keep @ inverse @ covariance @ keep.T
+            return (keep @ inverse @ keep, information, covariance), jnp.linalg.norm(keep)
+
+        first = carry[k:] - noise[k:, :k] @ seen, carry[:k].T @ seen, unseen
+        (_, information, covariance), kept = jax.lax.scan(double, first, length=24)
+        kept = jnp.minimum(jnp.nan_to_num(kept), 1)
+
+        joint = carry @ covariance @ carry.T + noise
+        gain = jnp.linalg.solve(joint[:k, :k], joint[:k, k:]).T
+        pushed = (law.pulse[k:] - gain @ law.pulse[:k]) @ jumps
+        shifts = jnp.linalg.solve(one - carry[k:] + gain @ carry[:k], pushed)
+        visible = jnp.linalg.solve(one + information @ covariance, information)
+        drift = (shifts * (visible @ shifts)).sum(0).max()
+        return cls(kept @ 2 ** np.arange(len(kept), dtype=kept.dtype), drift)
+
+
 class Passages(NamedTuple):
     """A Markov chain's ways through a bin. The last two axes are `[to, from]`.
 

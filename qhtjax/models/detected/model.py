@@ -9,8 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 
 from qhtjax.models.classical.markov import MarkovModel
+from qhtjax.models.classical.motion import known
 from qhtjax.models.density_form import DensityForm
 from qhtjax.models.detected import jumps, moments
+from qhtjax.models.detected.ages import count_ages
 from qhtjax.models.detected.chain import Chain, Settings
 from qhtjax.models.detected.stepper import Memory
 from qhtjax.models.gaussian import planning
@@ -170,7 +172,7 @@ class DetectedModel(AbstractModel):
         if isinstance(model, MarkovModel):
             belief = jumps.Belief.blank(variables, self.order, len(model.initial), dtype)
         else:
-            belief = moments.Belief.blank(variables, self._moments, model.initial_state(), dtype)
+            belief = moments.Stored.blank(variables, self._moments, model.initial_state(), dtype)
         return Memory(belief, model.initial_memory(), jnp.zeros((), dtype))
 
     def resumed(self, memory: Any) -> "DetectedModel":
@@ -211,7 +213,12 @@ class DetectedModel(AbstractModel):
             parts = process.motion.rates, process.emission.signals
             tables = run_once(jumps.tabulate, chain, *parts, dt, self.settled, self.order)
             status = worst(status, tables.status)
-            return jumps.JumpStepper(tables=tables, first_bin=clock.first, status=status, **common)
+            rates = known(process.motion.rates)
+            still = len(model.initial) == 1 or (rates is not None and not rates.any())
+            ages = 1 if still else count_ages(known(tables.forgetting))
+            return jumps.JumpStepper(
+                tables=tables, ages=ages, first_bin=clock.first, status=status, **common
+            )
         series = run_once(moments.tabulate, chain, form, dt, self.settled)
         return moments.MomentStepper(
             tables=series, root_dt=np.sqrt(dt)[...], status=status, **common

@@ -25,15 +25,20 @@ from qhtjax.models.detected.normal import Normal, apply, solve, triangular
 from qhtjax.models.detected.stencil import Stencil, deconvolution, stencil
 from qhtjax.models.detected.stepper import AbstractDetectedStepper, State
 from qhtjax.models.interface import NoiseShape
-from qhtjax.models.linear_form import AbstractLinearForm
-from qhtjax.solvers import rows
+from qhtjax.models.linear_form import AbstractLinearForm, Space
+from qhtjax.solvers import holding, rows
 from qhtjax.solvers.bin_map import Noise, Outcome
+from qhtjax.solvers.coordinates import dagger
+from qhtjax.solvers.holding import Hold
 from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import complex_dtype
 
 # By the number of currents: the degree of one bin's signal, and the nodes that find its moments.
 RULES = {1: (6, 16), 2: (4, 10), 3: (4, 7), 4: (4, 6)}
 
 _MOST_TAILS = 0.1, 0.25  # of the series for one bin's signal, and for the memory
+_SUNKEN = 1e-9  # a weight too small to show in the checks of the whole state
+_MOST_BEYOND = {"float32": 1.02, "float64": 1.3}  # by how much such a class may outrun the points
 _READ = 0.6  # about the share of the memory's spread that later bins can tell
 
 
@@ -41,12 +46,24 @@ class Belief(NamedTuple):
     detector: Normal
     moments: Any  # (moments, size, lanes)
     tails: Array  # the largest last terms so far, as in `_MOST_TAILS`
+    hold: Hold | None
+
+
+class Stored(NamedTuple):
+    """A belief in the `basis` of its plan, where its small populations keep their precision."""
+
+    belief: Belief
+    basis: Array
+    held: Array  # see `holding.remember`
 
     @classmethod
-    def blank(cls, variables: int, moments: int, state: Array, dtype: Any) -> "Belief":
-        """In the form of `portable`."""
+    def blank(cls, variables: int, moments: int, state: Array, dtype: Any) -> "Stored":
         detector = Normal(*(jnp.zeros((variables,) * rank, dtype) for rank in (1, 2)))
-        return cls(detector, jnp.zeros((moments, *state.shape), state.dtype), jnp.zeros(2, dtype))
+        values = jnp.zeros((moments, *state.shape), state.dtype)
+        levels = state.shape[-1] if jnp.iscomplexobj(state) else 1
+        belief = Belief(detector, values, jnp.zeros(2, dtype), None)
+        basis = jnp.eye(levels, dtype=complex_dtype(dtype))
+        return cls(belief, basis, holding.nothing_held(state.size // levels, dtype))
 
 
 class Signal(NamedTuple):
@@ -133,15 +150,75 @@ class MomentStepper(AbstractDetectedStepper):
         vector = self.form.pack(self.form.stepper.start(lanes))[0]
         moments = jnp.pad(vector[None], ((0, len(self.stencils[0].powers) - 1), (0, 0), (0, 0)))
         detector = Normal(*(jnp.repeat(x[..., None], lanes, -1) for x in self.tables.first))
-        return Belief(detector, moments, jnp.zeros((2, lanes), self.dtype))
+        hold = Hold.start(self.form.classes, self.form.space.masses(vector))
+        return Belief(detector, moments, jnp.zeros((2, lanes), self.dtype), hold)
 
-    def portable(self, belief: Belief) -> Belief:
-        moments = jax.vmap(self.form.space.expose, out_axes=1)(belief.moments)
-        return super().portable(belief)._replace(moments=moments)
+    @property
+    def longest_block(self) -> int:
+        return self.form.stepper.longest_block
 
-    def restore(self, belief: Belief) -> Belief:
-        moments = jax.vmap(lambda x: self.form.space.conceal(x, self.dtype), 1)(belief.moments)
-        return super().restore(belief._replace(moments=None))._replace(moments=moments)
+    @property
+    def _basis(self) -> Array:
+        space = self.form.space
+        basis = np.eye(space.levels) if space.basis is None else space.basis
+        return jnp.asarray(basis).astype(complex_dtype(self.dtype))
+
+    def _in_basis(self, basis: Any) -> Space:
+        return dataclasses.replace(self.form.space, basis=basis)
+
+    def _weigh(self, moments: Array, logs: Array) -> Array:
+        return jax.vmap(self.form.space.weigh, (0, None))(moments, logs)
+
+    def portable(self, belief: Belief) -> Stored:
+        moments = jax.vmap(self._in_basis(None).expose, out_axes=1)(belief.moments)
+        held = holding.remember(belief.hold, self.form.space.masses(belief.moments[0]))
+        rest = super().portable(belief._replace(moments=None, hold=None))
+        basis = jnp.broadcast_to(self._basis, (len(held), *self._basis.shape))
+        return Stored(rest._replace(moments=moments), basis, held)
+
+    def restore(self, belief: Stored) -> Belief:
+        """What was held in another basis is let go."""
+        (stored, bases, held), plain, classes = belief, self._in_basis(None), self.form.classes
+        old = bases[0].astype(self._basis.dtype)
+        same = (old == self._basis).all()
+        moments = jax.vmap(lambda x: plain.conceal(x, self.dtype), 1)(stored.moments)
+        masses = plain.masses(moments[0])
+        options = (holding.renew(x, masses, held) for x in (classes, None))
+        lifts, held = jax.tree.map(lambda a, b: jnp.where(same, a, b), *options)
+        moments, turned = self._weigh(moments, lifts), self._in_basis(dagger(old) @ self._basis)
+        others = jax.vmap(lambda x: turned.conceal(plain.expose(x), self.dtype))(moments)
+        return (
+            super()
+            .restore(stored._replace(moments=None))
+            ._replace(
+                moments=jnp.where(same, moments, others), hold=Hold.start(classes, masses, held)
+            )
+        )
+
+    def _strays(self, moments: Array) -> tuple[Array, Array]:
+        """Whether the class of each mass has sunk with its memory off the points; its weight."""
+        memory, links = self.stencils[0], self.form.classes.links  # type: ignore[union-attr]
+        own = jnp.asarray(links & links.T, self.dtype) @ jax.vmap(self.form.space.masses)(moments)
+        beyond = memory.stretches(own / own[:1]) / memory.stretches(self._trace(moments))[:, None]
+        return (beyond > _MOST_BEYOND[self.dtype.name]).any(0) & (own[0] < _SUNKEN), own[0]
+
+    def settle(self, state: State) -> tuple[State, Array]:
+        (state, log), belief = super().settle(state), state.belief
+        if belief.hold is None:
+            return state, log
+        vector, is_mass = belief.moments[0], self.form.space.identity(bool)[:, None]
+        flipped = is_mass & (vector < 0) & (vector > -_SUNKEN)
+        moments = holding.saturating(jnp.where(flipped[None], -belief.moments, belief.moments))
+        masses = self.form.space.masses(moments[0])
+        hold = holding.distrust(belief.hold, *self._strays(jax.lax.stop_gradient(moments)))
+        lifts, hold, shift = holding.lift_masses(self.form.classes, masses, hold)
+        # The series of a stray would diverge, so it gets the memory of the rest.
+        common = self._trace(moments)[:, None] * moments[:1]
+        sound = self._weigh(moments - common, jnp.where(hold.marks > 0, -jnp.inf, 0 * lifts))
+        moments = self._weigh(common + sound, lifts)
+        weight = self._trace(moments[0])
+        belief = belief._replace(moments=moments / weight[None, None], hold=hold)
+        return state._replace(belief=belief), log + (shift + jnp.log(weight))
 
     def means(self, belief: Belief) -> tuple[Array, Array]:
         return belief.moments[0], belief.detector.mean
@@ -205,11 +282,12 @@ class MomentStepper(AbstractDetectedStepper):
         tails = tails.at[1].set(jnp.where((total > 0) & (tails[1] < jnp.inf), tails[1], jnp.inf))
         tails = jnp.where(_faults(belief.tails).any(0)[None], 0, tails)  # keep the first cause
         centred = Normal(detector.draw(centre), detector.root)
-        after = Belief(centred, moments, jnp.maximum(belief.tails, tails))
+        after = Belief(centred, moments, jnp.maximum(belief.tails, tails), belief.hold)
         return after, log + jnp.log(total / priors.sum((0, 1)))
 
     def review(self, state: State, drawn: bool) -> Array:
         coarse, long = _faults(state.belief.tails)
+        long |= holding.hold_status(state.belief.hold) != Status.OK
         own = worst(flag(Status.LONG_MEMORY, long), flag(Status.COARSE_FOR_DETECTOR, coarse))
         return jnp.where(coarse | long, own, super().review(state, drawn))
 
