@@ -75,7 +75,7 @@ def plan(
     status = worst(status, coarse, first.status.max())
 
     classes, members = (None, None) if draws else _classes(process, steppers)
-    noise = first.noise_shape
+    noise, xp = first.noise_shape, array_module(outer)
     return HybridStepper(
         systems=steppers,
         transport=compiled(_transport)(process.motion, dt / substeps, steps),
@@ -87,6 +87,7 @@ def plan(
         members=members,
         twinned=classes is not None and process.may_open,
         status=status,
+        step_error=xp.asarray(xp.maximum(outer.error, outer.haste) / substeps**2),
         clips=process.on_grid,
         block=quantum.held_block(
             classes, inner, example.channels[0], process.nodes * example.dimension

@@ -86,6 +86,7 @@ class HybridStepper(AbstractHiddenStepper):
     classes: Any
     members: Any
     status: Any
+    step_error: Any  # the relative error in a rate that planning expects of the solver
     twinned: bool = eqx.field(static=True)
     clips: bool = eqx.field(static=True)
     block: int = eqx.field(static=True)
