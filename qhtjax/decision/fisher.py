@@ -11,7 +11,7 @@ import numpy as np
 from qhtjax.decision.chernoff import log_moment
 from qhtjax.decision.sampling_options import check_sampling
 from qhtjax.engine.chunks import progress_bar
-from qhtjax.inference.fitting.cases import in_double_precision
+from qhtjax.inference.fitting.cases import check_build, in_double_precision
 from qhtjax.inference.fitting.likelihood import REFUSALS, Likelihood
 from qhtjax.inference.fitting.parameters import Layout
 from qhtjax.inference.fitting.surface import find_step, first_guess
@@ -22,6 +22,8 @@ from qhtjax.models.interface import Clock
 _CHUNK, _CHUNK_BINS = 4096, 2**23  # the most records, and the most bins, held at once
 _SHRINK = 1e-2  # of the steps of a fit, so that a one-sided difference at a bound is as good
 _SINGULAR = 1e-8
+_UNLIKELY = 6.0  # standard errors of a mean score
+_NO_SCORE = 1e-8  # nats over a step, which may be only rounding
 
 
 class FisherInformation(eqx.Module):
@@ -65,6 +67,7 @@ def fisher_information(
     >>> print(f"{result.least_errors:.1f}")  # √(rate/duration)
     2.0
     """
+    check_build(build)
     layout = Layout(parameters)
     with jax.enable_x64(True):
         model = in_double_precision(build(layout.tree(layout.vector)))
@@ -92,6 +95,7 @@ def _sampled(
     bins = int(Clock.covering(options["duration"], options["dt"]).bins) if options["dt"] else 1
     chunks = -(-count // max(min(_CHUNK, _CHUNK_BINS // bins), 1))
     size, steps, sums = -(-count // chunks), None, np.zeros((2, *layout.vector.shape * 2))
+    totals = np.zeros(len(layout.vector))
     with progress_bar(count, progress) as bar:
         for first in range(0, count, size):
             drawn = simulate(
@@ -105,11 +109,24 @@ def _sampled(
             ends = [changes(move) for move in np.diag(steps)]
             scores = np.array([each.mean(0)[: count - first] for each in ends])  # times the steps
             sums += scores @ scores.T, scores**2 @ scores.T**2
+            totals += scores.sum(1)
             bar.update(scores.shape[1])
     assert steps is not None
     mean, squares = sums / count
+    _check_scores(totals / count, mean.diagonal(), count, layout)
     error = np.sqrt((squares - mean**2).clip(0) / (count - 1))
     return mean / np.outer(steps, steps), error / np.outer(steps, steps)
+
+
+def _check_scores(means: np.ndarray, squares: np.ndarray, count: int, layout: Layout) -> None:
+    """A score has the mean 0, unless the records that would balance it were never drawn."""
+    share = np.clip(_UNLIKELY**2 / count, 0.01, 0.95)
+    if (lopsided := (means**2 > share * squares) & (squares > _NO_SCORE**2)).any():
+        raise ValueError(
+            f"Most of the information about `{layout.names[lopsided.argmax()]}` lies in events "
+            f"that {count:,} records do not show. Give more `trajectories`. If its value forbids "
+            "those events, as a rate of 0 does, the information is infinite: leave it out."
+        )
 
 
 def _exact(build: Callable, layout: Layout, model: Any, duration: float) -> np.ndarray:

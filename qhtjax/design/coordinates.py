@@ -11,7 +11,9 @@ from jax import Array
 from qhtjax.inference.fitting.parameters import Layout
 from qhtjax.tensors import from_torch
 
-_ORDINARY = 1e-5, 10.0  # sizes that keep the unit 1, so that learning rates mean what they say
+# Sizes between these keep the unit 1, so that learning rates mean what they say.
+_SMALL, _LARGE = 1e-5, 10.0
+_NARROW = 0.5  # in place of `_SMALL` for a width: a small start may grow, but not a narrow range
 
 
 class Coordinates(eqx.Module):
@@ -30,10 +32,10 @@ class Coordinates(eqx.Module):
 
     def __init__(self, start: Any, bounds: Any) -> None:
         start = from_torch(start)
-        layout = Layout(start)
+        layout = Layout(start, bounds)
         values, self.fixed = eqx.partition(layout.tree(layout.vector), eqx.is_inexact_array)
         low, high = (
-            eqx.filter(layout.tree(x), eqx.is_inexact_array) for x in layout.limits(bounds)
+            eqx.filter(layout.tree(x), eqx.is_inexact_array) for x in (layout.low, layout.high)
         )
         self.units = jax.tree.map(_unit, values, low, high)
 
@@ -74,8 +76,8 @@ class Coordinates(eqx.Module):
 def _unit(value: Any, low: Any, high: Any) -> float:
     """From the width of a leaf's bounds or, if it has none, from its size."""
     width = np.max(np.real(high) - np.real(low), initial=0)
-    size = width if np.isfinite(width) else np.max(abs(value))
-    return 1.0 if not size or _ORDINARY[0] <= size <= _ORDINARY[1] else 2.0 ** round(np.log2(size))
+    size, least = (width, _NARROW) if np.isfinite(width) else (np.max(abs(value)), _SMALL)
+    return 1.0 if not size or least <= size <= _LARGE else 2.0 ** round(np.log2(size))
 
 
 def _by_parts(function: Any, *trees: Any) -> Any:

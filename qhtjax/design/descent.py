@@ -1,7 +1,6 @@
 """Gradient descent on an exact or a noisy objective."""
 
 import functools
-import itertools
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +16,9 @@ from jax import Array
 from qhtjax.decision.chernoff import certain
 from qhtjax.decision.weighted import with_interval
 from qhtjax.design.coordinates import Coordinates
+from qhtjax.design.polish import polish
 from qhtjax.design.step import Score, Step, default_optimiser, strongly_typed, take_step
+from qhtjax.design.trend import Trend
 from qhtjax.engine.estimates import Estimate
 from qhtjax.engine.noise import check_key
 from qhtjax.status import Status, python_integer
@@ -34,8 +35,8 @@ class Optimum(eqx.Module):
         history: `(steps,)`, the objective as each step saw it; NaN where it was rejected.
         rejected: `(steps,)`, whether a step was taken back because it met NaN, infinity or an
             invalid model.
-        still_improving: Whether some parameter ended on a slope at least half as steep as it began
-            on. The search then needs more steps, or longer ones.
+        still_improving: Whether the search ended on a slope. It then needs more steps, or steps
+            of another length.
     """
 
     parameters: Any
@@ -65,6 +66,7 @@ def optimise(
         start: Any pytree. All its real and complex numbers move, except whole ones in a module.
         bounds: As for `qht.fit`: "positive", "unit" or `(low, high)`, or a dict of them by name.
         optimiser: Any of Optax's. By default Adam, with a rate that falls from 0.05 to 0.
+            L-BFGS then finishes the search if there is no `key`.
         evaluations: How many fresh keys the result is averaged over.
 
     >>> best = optimise(lambda z: abs(z - (1 + 2j)) ** 2, 0j, steps=300)
@@ -84,7 +86,10 @@ def optimise(
             return certain(descent.value(point, None))
         keys = _bar(jax.random.split(fresh, evaluations), "evaluations", progress)
         values = np.array([descent.value(point, each) for each in keys])
-        return with_interval(jnp.asarray(values.mean()), values - values.mean(), 0.95)
+        size = abs(values).max() or 1  # since squares of small values underflow
+        mean = (values / size).mean()
+        estimate = with_interval(jnp.asarray(mean), values / size - mean, 0.95)
+        return jax.tree.map(lambda x: x * size, estimate)
 
     return descent.run(key, evaluate, progress)
 
@@ -97,28 +102,6 @@ def _as_value(result: Any) -> Array:
     return jnp.asarray(value) if eqx.is_inexact_array(value) else jnp.asarray(value, float)
 
 
-class _Trend:
-    """Each leaf's mean slope in the last quarter of a search, against its size in the first."""
-
-    def __init__(self, steps: int) -> None:
-        self._span, self._steps = max(steps // 4, 1), steps
-        self._early: Any = 0.0
-        self._late: list[Any] = []
-
-    def add(self, index: int, slope: Any) -> None:
-        shares = [np.asarray(x).astype(complex) / self._span for x in jax.tree.leaves(slope)]
-        if index < self._span:
-            self._early += np.array([np.linalg.norm(x) for x in shares])
-        if index >= self._steps - self._span:
-            self._late = [a + b for a, b in itertools.zip_longest(shares, self._late, fillvalue=0)]
-
-    @property
-    def persists(self) -> bool:
-        return bool(
-            self._late and ([np.linalg.norm(x) for x in self._late] > self._early / 2).any()
-        )
-
-
 class Descent:
     """One search, whose step is compiled once."""
 
@@ -126,6 +109,7 @@ class Descent:
         self.steps = python_integer(steps, "steps")
         if self.steps > MOST_STEPS:
             raise ValueError(f"`steps` is {self.steps:.3g}, and the limit is {MOST_STEPS:.3g}.")
+        self._polishes = optimiser is None
         optimiser = default_optimiser(self.steps) if optimiser is None else optimiser
         if not isinstance(optimiser, optax.GradientTransformation):
             raise ValueError("`optimiser` must be one of Optax's, such as `optax.adam(0.05)`.")
@@ -147,8 +131,13 @@ class Descent:
         if key is not None:
             check_key(key)
             key, fresh = jax.random.split(key)
-        trend = _Trend(self.steps)
+        trend = Trend(self.steps)
         point, history = self._search(key, trend, progress)
+        improving = trend.persists
+        if key is None and self._polishes:
+            rough, (point, finished) = point, self._polish(point, progress)
+            # Rounding hides the gains on a very long slope, so that nothing moves.
+            improving = not finished or (improving and bool(eqx.tree_equal(rough, point)))
         try:
             value = evaluate(point, fresh)
             failure = None if np.isfinite(value.value) else "It is not finite."
@@ -157,9 +146,18 @@ class Descent:
         if failure:
             _warn(f"The objective could not be evaluated at the result. {failure}", 4)
         parameters = self.coordinates.parameters(point)
-        return Optimum(parameters, value, history, np.isnan(history), trend.persists)
+        return Optimum(parameters, value, history, np.isnan(history), improving)
 
-    def _search(self, key: Array | None, trend: _Trend, progress: bool) -> tuple[Any, np.ndarray]:
+    def _polish(self, point: Any, progress: bool) -> tuple[Any, bool]:
+        with _bar(None, "last steps", progress) as bar:
+
+            def step_at(point: Any) -> Step | str:
+                bar.update()
+                return self._try(point, self._state, None)
+
+            return polish(step_at, self.coordinates, point, self.steps)
+
+    def _search(self, key: Array | None, trend: Trend, progress: bool) -> tuple[Any, np.ndarray]:
         """The last sound point of a noisy search, or the best of an exact one, and the history."""
         point = sound = best = self.coordinates.start
         state, least, sloped, failure = self._state, np.inf, False, None
@@ -176,11 +174,13 @@ class Descent:
                     failure = failure or step
                     continue
                 if key is not None or float(step.loss) <= least:
-                    best, least = point, float(step.loss)
+                    best, least, slope = point, float(step.loss), step.slope
                 sound, point, state = point, step.point, step.state
                 history[index], sloped = step.value, sloped or bool(step.sloped)
                 trend.add(index, step.slope)
                 bar.set_postfix_str(f"objective {history[index]:.5g}", refresh=False)
+        if key is None:
+            trend.end_at(slope)
         if failure:
             _warn(
                 f"{np.isnan(history).sum()} of {self.steps} steps were rejected, so the result may "

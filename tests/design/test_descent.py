@@ -35,7 +35,10 @@ def test_any_pytree_moves_and_is_traced_once(optimiser):
     np.testing.assert_allclose(found["module"].gain, 0.5, atol=1e-3)
     assert found["module"].gain.dtype == np.float32 and found["module"].order == 2
     assert len(traces) == 1 or (optimiser is LBFGS and len(traces) < 4)  # its line search's own
-    assert best.value.value == best.history.min() and best.value.standard_error == 0
+    assert best.value.value == best.history.min() or (
+        optimiser is None and best.value.value < 1e-20
+    )
+    assert best.value.standard_error == 0
     assert not best.rejected.any() and not best.still_improving
 
 
@@ -47,6 +50,51 @@ def test_neither_the_parameters_nor_the_objective_need_scaling(float32, unit):
     start, bounds = {"free": unit, "bounded": 0.0}, {"bounded": (0, 5 * unit)}
     found = qht.optimise(objective, start, bounds=bounds, maximise=True).parameters
     np.testing.assert_allclose([found["free"], found["bounded"]], [2 * unit, 3 * unit], rtol=1e-3)
+
+
+def well(x):
+    return -jnp.exp(-((x - 2) ** 2))
+
+
+@pytest.mark.parametrize(
+    ("objective", "start", "bounds", "best"),
+    [
+        (lambda x: well(x / 1e-3), 1e-3, None, 2e-3),
+        (well, 1.0, (0, 1e6), 2),
+        (lambda x: (x - 30) ** 2, 0.0, None, 30),
+        (lambda x: jnp.exp(40 * (x - 1) ** 2), 0.0, None, 1),
+    ],
+    ids=["narrow", "wide bounds", "far", "steep"],
+)
+def test_an_exact_search_arrives_whatever_the_learning_rate(
+    float32, objective, start, bounds, best
+):
+    result = qht.optimise(objective, start, bounds=bounds)
+    assert result.parameters == pytest.approx(best, rel=2e-3) and not result.still_improving
+
+
+@pytest.mark.parametrize(
+    ("objective", "start", "options"),
+    [
+        (lambda x: -x, 0.0, {}),
+        (lambda x: (x / 1e9 - 2) ** 2, 0.0, {}),
+        (lambda x: well(x / 1e-3), 1e-3, {"optimiser": optax.adam(0.05)}),
+        (lambda x, key: (x - 6 + jax.random.normal(key)) ** 2, 0.0, {"key": KEY}),
+    ],
+    ids=["endless", "faint", "overshot", "noisy"],
+)
+def test_a_search_that_falls_short_says_so(float32, objective, start, options):
+    assert qht.optimise(objective, start, **options).still_improving
+
+
+def test_a_noisy_search_takes_narrow_bounds_and_tiny_values(float32):
+    def objective(x, key):
+        return 1e-25 * (well(x / 1e-3) + 0.01 * jax.random.normal(key))
+
+    result = qht.optimise(objective, jnp.array(1e-3), key=KEY, bounds=(1e-3, 9e-3))
+    assert result.parameters == pytest.approx(2e-3, rel=0.01)
+    # The spread of 32 samples is itself uncertain by 13%.
+    assert 1e25 * result.value.standard_error == pytest.approx(0.01 / 32**0.5, rel=0.5)
 
 
 def test_bounds_are_reached_exactly_and_can_be_left():

@@ -1,3 +1,4 @@
+import itertools
 import json
 from pathlib import Path
 
@@ -9,6 +10,7 @@ import pytest
 import scipy.stats
 
 import qhtjax as qht
+from qhtjax.inference.fitting.box import Box
 from qhtjax.operators import ground, sigma_minus, sigma_x
 from tests.support import EMITTER, KEY, atom, needs_emitter
 
@@ -105,7 +107,8 @@ def test_each_record_may_have_a_model_of_its_own():
 def test_a_bound_is_reached_exactly_and_reported():
     result = fit(lambda p: source(p["rate"]), {"rate": 1e6}, CLICKS, bounds={"rate": (0, 3e6)})
     assert result.parameters["rate"] == 3e6 and result.on_bound == ("rate",)
-    assert result.standard_errors["rate"] == pytest.approx(0.5 / (16 / 3e6 - 4e-6), rel=0.05)
+    error = result.standard_errors["rate"]
+    assert 16 * np.log(1 - error / 3e6) + 4e-6 * error == pytest.approx(-0.5, rel=1e-3)
     assert "`rate` lies on its bound of 3e+06" in str(result)
 
 
@@ -116,6 +119,53 @@ def test_equal_bounds_hold_one_entry_of_an_array():
     )
     np.testing.assert_allclose(result.values, [3e6, 1e6], rtol=1e-3)
     np.testing.assert_allclose(result.standard_errors["rates"], [1e6, 0], rtol=0.01)
+
+
+TWO = qht.Record(dt=1, increments=[1.0, 2, 3, 2])  # a signal of 2 ± ½
+
+
+@pytest.mark.parametrize("bounds", [(-1e20, 1e20), (None, 1e20), (-1e20, 3), (-1e20, None)])
+def test_a_distant_bound_costs_no_precision(bounds):
+    assert_fit(fit(lambda x: steady([x]), 1.0, TWO, bounds=bounds), 2, [0.5])
+
+
+def test_a_box_s_coordinates_give_back_its_values_and_their_slopes():
+    rng, ends = np.random.default_rng(0), [-np.inf, -7.0, -0.3, 0.0, 0.1, 5.0, np.inf]
+    low, high = np.array(list(itertools.combinations(ends, 2))).T
+    box, (first, last) = Box(low, high), np.clip([low, high], -9, 9)
+    for values in first, last, rng.uniform(first, last):
+        point, on_bound = box.point(values), (values == low) | (values == high)
+        np.testing.assert_allclose(box.values(point), values, rtol=1e-12)
+        assert (box.values(point) == values)[on_bound].all()
+        np.testing.assert_array_equal(point == box.nearest_bound(point), on_bound)
+        slopes = (box.values(point + 1e-6) - box.values(point - 1e-6)) / 2e-6
+        np.testing.assert_allclose(box.slopes(point), slopes, atol=1e-7)
+
+
+@pytest.mark.parametrize("beyond", [0, 1])
+def test_the_error_on_a_bound_is_where_the_profile_falls_by_a_half(beyond):
+    """With the second free, ln L is -2(a - 2)², whatever the slope at the bound."""
+    record = qht.Record(dt=1, increments=np.repeat(TWO.increments, 2, 1))
+    bounds = {"0": (2 + beyond, None)}
+    result = fit(lambda p: steady([p[0], 3 * p[0] + p[1]]), [4.0, 0.0], record, bounds=bounds)
+    assert result.on_bound == ("0",)
+    assert result.standard_errors[0] == pytest.approx(np.hypot(beyond, 0.5) - beyond, rel=0.01)
+
+
+def test_a_part_overrules_its_whole_and_float32_may_start_on_a_bound():
+    start, bounds = {"x": np.float32([0.1, 1])}, {"x[0]": (0.1, 0.1), "x": (-9, 9)}
+    result = fit(lambda p: steady([p["x"].sum()]), start, TWO, bounds=bounds)
+    assert result.values == pytest.approx([0.1, 1.9], abs=5e-3) and result.covariance[0, 0] == 0
+
+
+def test_a_pair_for_each_entry_is_not_taken_for_lows_and_highs():
+    with pytest.raises(ValueError, match="list of pairs"):
+        fit(steady, np.array([0.5, 3]), TWO, bounds=[(0, 1), (2, 5)])
+
+
+def test_information_in_clicks_that_no_record_shows_is_refused():
+    with pytest.raises(ValueError, match="more `trajectories`"):
+        qht.fisher_information(source, 1e-5, key=KEY, dt=0.25, duration=1, trajectories=100)
 
 
 def test_the_search_leaves_a_start_that_symmetry_makes_flat():

@@ -22,6 +22,11 @@ class Case(NamedTuple):
     baseline: Any
 
 
+def check_build(build: Any) -> None:
+    if not callable(build):
+        raise ValueError("`build` must be a function that takes parameters and gives a model.")
+
+
 def as_list(record: Any) -> list:
     """A user's `record` argument."""
     records = list(record) if isinstance(record, list | tuple) else [record]

@@ -7,11 +7,18 @@ import jax
 import numpy as np
 import tqdm
 
-from qhtjax.inference.fitting.cases import as_list, batched
+from qhtjax.inference.fitting.box import Box
+from qhtjax.inference.fitting.cases import as_list, batched, check_build
 from qhtjax.inference.fitting.likelihood import REFUSALS, Likelihood, TracedLikelihood
-from qhtjax.inference.fitting.parameters import Box, Layout
+from qhtjax.inference.fitting.parameters import Layout
 from qhtjax.inference.fitting.result import Fit, covariance, flat_directions, flat_note
-from qhtjax.inference.fitting.search import CLOSE_ENOUGH, Summit, remove_bias, search
+from qhtjax.inference.fitting.search import (
+    CLOSE_ENOUGH,
+    Summit,
+    remove_bias,
+    search,
+    with_inward_errors,
+)
 from qhtjax.inference.fitting.surface import Surface
 from qhtjax.status import python_integer
 
@@ -59,26 +66,25 @@ def fit(
     parameter  4000000 ± 1000000
     ln L = -6.755
     """
-    if not callable(build):
-        raise ValueError("`build` must be a function that takes parameters and gives a model.")
+    check_build(build)
     most = python_integer(max_iterations, "max_iterations")
-    layout, records = Layout(start), as_list(record)
+    layout, records = Layout(start, bounds), as_list(record)
     if (count := len(layout.vector)) > MOST_PARAMETERS:
         raise ValueError(
             f"`start` holds {count:,} numbers, and the limit is {MOST_PARAMETERS:,}. For more, "
             "give the gradient of `qht.log_likelihood` to an Optax optimiser."
         )
-    limits = layout.limits(bounds)
     with jax.enable_x64(True), _Progress(progress) as bar:
         if not isinstance(build(layout.tree(layout.vector)), list):
             records = batched(records)
         likelihood = Likelihood(build, layout, records, solver)
-        box = _box(likelihood, *limits)
+        box = _box(likelihood)
         likelihood = _ready(likelihood, autodiff, box.free.sum() > _FEW)
         surface = Surface(likelihood, box, bar.report)
         summit = search(surface, box.point(layout.vector), most)
         if summit.shape.distance < CLOSE_ENOUGH:
             summit = remove_bias(surface, summit, _precision(summit, box))
+            summit = with_inward_errors(surface, summit)
     result = _result(likelihood, box, summit, most)
     if throw and not result.converged:
         raise ValueError(f"{result.notes[0]} `throw=False` returns this last point:\n{result}")
@@ -127,9 +133,10 @@ def _ready(concrete: Likelihood, autodiff: bool | None, many: bool) -> Likelihoo
     return concrete
 
 
-def _box(likelihood: Likelihood, low: np.ndarray, high: np.ndarray) -> Box:
+def _box(likelihood: Likelihood) -> Box:
     """The user's bounds, and those at 0 and 1 that `build` enforces, as on an efficiency."""
-    start = likelihood.layout.vector
+    layout = likelihood.layout
+    start, low, high = layout.vector, layout.low.copy(), layout.high.copy()
 
     def accepts(k: int, value: float) -> bool:
         try:

@@ -1,7 +1,7 @@
 """A pytree of parameters as one real vector, with a name and bounds for each entry."""
 
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import equinox as eqx
 import jax
@@ -14,9 +14,13 @@ _RANGES = {"positive": (0.0, None), "unit": (0.0, 1.0)}
 
 
 class Layout:
-    """Where each number of a pytree lies in the vector. A complex one takes two neighbours."""
+    """Where each number of a pytree lies in the vector. A complex one takes two neighbours.
 
-    def __init__(self, tree: Any) -> None:
+    Attributes:
+        low, high: The lowest and highest value of each entry that a user's `bounds` allow.
+    """
+
+    def __init__(self, tree: Any, bounds: Any = None) -> None:
         if not is_concrete(tree):
             raise ValueError(
                 "This function runs on the host, not under `jit`, `vmap` or `grad`. "
@@ -32,9 +36,11 @@ class Layout:
         self.names = [
             x for pair in zip(self._paths, self._leaves, strict=True) for x in _names(*pair)
         ]
-        self.vector = np.concatenate([_reals(leaf) for leaf in self._leaves])
+        self.vector = np.concatenate([reals(leaf) for leaf in self._leaves])
         if not (finite := np.isfinite(self.vector)).all():
             raise ValueError(f"`{self.names[finite.argmin()]}` must be finite.")
+        self.low, self.high = self._limits(bounds)
+        self.vector = self._within_limits()
 
     def tree(self, vector: Any) -> Any:
         """The pytree of `vector`. What came as a JAX array is one again, and the rest is NumPy."""
@@ -50,15 +56,18 @@ class Layout:
             leaves.append(jnp.asarray(part) if isinstance(like, jax.Array) else part.copy()[()])
         return eqx.combine(jax.tree.unflatten(self._structure, leaves), self._rest)
 
-    def limits(self, bounds: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The lowest and highest value of each entry that a user's `bounds` allow."""
+    def _limits(self, bounds: Any) -> tuple[np.ndarray, np.ndarray]:
         low, high = np.full((2, len(self.names)), np.inf) * [[-1], [1]]
         owners = np.repeat(self._paths, list(map(_size, self._leaves)))
-        for name, limit in _by_name(bounds).items():
+        for name, limit in sorted(_by_name(bounds).items()):  # so a part overrules its whole
             chosen = np.array([_within(each, name) for each in self.names])
             if not chosen.any():
                 raise ValueError(
                     f"`bounds` names `{name}`, but the parameters are {', '.join(self._paths)}."
+                )
+            if isinstance(limit, list) and any(isinstance(each, tuple) for each in limit):
+                raise ValueError(
+                    "`bounds` takes no list of pairs. Give `(lows, highs)`, or a dict by name."
                 )
             pair = _RANGES.get(limit) if isinstance(limit, str) else limit
             if not isinstance(pair, tuple | list) or len(pair) != 2:
@@ -70,69 +79,20 @@ class Layout:
                 for side, given in zip((low, high), pair, strict=True):
                     if given is not None and chosen[inside].any():
                         side[inside & chosen] = _spread(given, leaf, path)[chosen[inside]]
-        if not (inside := (low <= self.vector) & (self.vector <= high)).all():
-            k = inside.argmin()
-            raise ValueError(
-                f"`{self.names[k]}` starts at {self.vector[k]:g}, outside its bounds of {low[k]:g} "
-                f"and {high[k]:g}."
-            )
         return low, high
 
-
-class Box(NamedTuple):
-    """Coordinates without limits for values with limits: `low + u²`, or `low + width·sin²u`.
-
-    They fold at each bound. A maximum on a bound is then an ordinary one, at which the slope
-    vanishes, and a search can start on a bound and leave it. An entry whose limits are equal has
-    no coordinate.
-    """
-
-    low: np.ndarray
-    high: np.ndarray
-
-    @property
-    def free(self) -> np.ndarray:
-        return self.low < self.high
-
-    @property
-    def closed(self) -> np.ndarray:
-        """For each coordinate, whether it is an angle."""
-        return self._sides[0] & self._sides[1]
-
-    @property
-    def _sides(self) -> tuple[np.ndarray, np.ndarray]:
-        return np.isfinite(self.low[self.free]), np.isfinite(self.high[self.free])
-
-    @property
-    def _fold(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Whether each coordinate has a bound, the value at 0, and the factor on u² or sin²u."""
-        (below, above), low, high = self._sides, self.low[self.free], self.high[self.free]
-        origin = np.select([below, above], [low, high], 0.0)
-        return below | above, origin, np.select([self.closed, above], [high - low, -1.0], 1.0)
-
-    def values(self, point: np.ndarray) -> np.ndarray:
-        bounded, origin, factor = self._fold
-        folded = origin + factor * np.where(self.closed, np.sin(point), point) ** 2
-        values = self.low.copy()
-        values[self.free] = np.where(bounded, folded, point)
-        return values.clip(self.low, self.high)
-
-    def point(self, values: np.ndarray) -> np.ndarray:
-        bounded, origin, factor = self._fold
-        root = np.sqrt(abs((values[self.free] - origin) / factor))
-        return np.select(
-            [self.closed, bounded], [np.arcsin(root.clip(0, 1)), root], values[self.free]
-        )
-
-    def slopes(self, point: np.ndarray) -> np.ndarray:
-        """The derivative of each value by its coordinate."""
-        bounded, _, factor = self._fold
-        return factor * np.select([self.closed, bounded], [np.sin(2 * point), 2 * point], 1.0)
-
-    def nearest_bound(self, point: np.ndarray) -> np.ndarray:
-        """For each coordinate, where it folds; NaN if it never does."""
-        quarter = np.round(point / (np.pi / 2)) * (np.pi / 2)
-        return np.select([self.closed, self._fold[0]], [quarter, 0.0], np.nan)
+    def _within_limits(self) -> np.ndarray:
+        """The vector, in which a float32 0.1 is moved onto a bound of 0.1."""
+        nearest = self.vector.clip(self.low, self.high)
+        epsilons = [float(jnp.finfo(getattr(x, "dtype", float)).eps) for x in self._leaves]
+        rounding = np.repeat(epsilons, list(map(_size, self._leaves))) * abs(self.vector)
+        if not (inside := (abs(nearest - self.vector) <= rounding) & (self.low <= self.high)).all():
+            k = inside.argmin()
+            raise ValueError(
+                f"`{self.names[k]}` starts at {self.vector[k]:g}, outside its bounds of "
+                f"{self.low[k]:g} and {self.high[k]:g}."
+            )
+        return nearest
 
 
 def _whole_to_float(leaf: Any) -> Any:
@@ -147,7 +107,7 @@ def _size(leaf: Any) -> int:
     return np.size(leaf) * (1 + np.iscomplexobj(leaf))
 
 
-def _reals(leaf: Any) -> np.ndarray:
+def reals(leaf: Any) -> np.ndarray:
     return np.array(leaf, complex if np.iscomplexobj(leaf) else float).ravel().view(float)
 
 

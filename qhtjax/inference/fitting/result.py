@@ -6,7 +6,7 @@ import equinox as eqx
 import numpy as np
 import scipy.linalg
 
-from qhtjax.inference.fitting.parameters import Box
+from qhtjax.inference.fitting.box import Box
 from qhtjax.inference.fitting.search import Summit
 
 _INVOLVED = 0.02  # the least share that a parameter has in a flat direction
@@ -73,14 +73,9 @@ def flat_directions(summit: Summit) -> np.ndarray:
 
 def covariance(summit: Summit, box: Box) -> np.ndarray:
     """Of the values. It is right for what the record fixes, even if it does not fix all."""
-    shape, point = summit.shape, summit.point
-    steep = shape.curvatures > 0
-    root = shape.scales[:, None] * shape.axes[:, steep] / np.sqrt(shape.curvatures[steep])
-    inner, slopes = root @ root.T, box.slopes(point)
-    spreads = np.minimum(np.sqrt(inner.diagonal()), np.where(box.closed, np.pi / 2, np.inf))
-    inwards = (box.values(point + spreads) - box.values(point))[box.free]
-    slopes = np.where(summit.on_bound, 0, slopes)
-    inner = inner * np.outer(slopes, slopes) + np.diag(summit.on_bound * inwards**2)
+    slopes = np.where(summit.on_bound, 0, box.slopes(summit.point))
+    root = slopes[:, None] * summit.shape.whitening
+    inner = root @ root.T + np.diag(summit.on_bound * summit.inwards**2)
     loose = np.flatnonzero(flat_directions(summit).any(0))
     inner[loose], inner[:, loose] = np.nan, np.nan
     inner[loose, loose] = np.inf

@@ -16,13 +16,17 @@ _LEAST_CURVATURE = 1e-3  # so that a first step along a ridge is not wild
 _DISTANCES = 3.0 * 2.0 ** np.arange(7)  # in standard errors, at which to look for a higher hill
 _CLEARLY, _HOPELESS = 1.0, 200.0  # nats above and below the summit
 _MOST_AXES = 16
+_MOST_DOUBLINGS = 10  # of a distance from a bound
 
 
 class Summit(NamedTuple):
+    """`inwards` is the error of each value that is `on_bound`, once it has been measured."""
+
     point: np.ndarray
     shape: Shape
     on_bound: np.ndarray
     iterations: int
+    inwards: np.ndarray | float = 0.0
 
 
 def search(surface: Surface, point: np.ndarray, most_iterations: int) -> Summit:
@@ -79,8 +83,7 @@ def remove_bias(surface: Surface, summit: Summit, precision: float) -> Summit:
     are far too small to change the curvature, and Newton's step makes them.
     """
     point, shape, distance = summit.point, summit.shape, np.inf
-    steep = shape.curvatures > 0
-    whitening = shape.scales[:, None] * shape.axes[:, steep] / np.sqrt(shape.curvatures[steep])
+    whitening = shape.whitening
     while distance / 3 > _BIAS and surface.likelihood.refine(surface.box.values(point), precision):
         if not np.isfinite(value := surface.value(point)):
             break
@@ -90,6 +93,35 @@ def remove_bias(surface: Surface, summit: Summit, precision: float) -> Summit:
             point, value = moved, better
         shape, distance = shape._replace(value=value), float(np.linalg.norm(move))
     return summit._replace(point=point, shape=shape)
+
+
+def with_inward_errors(surface: Surface, summit: Summit) -> Summit:
+    """Measure how far from its bound each value takes ln L down by ½, as the others follow it.
+
+    The curvature at the fold shows only the slope of ln L at the bound, which may be 0.
+    """
+    point, shape, box = summit.point, summit.shape, surface.box
+    whitening, inwards = shape.whitening * ~summit.on_bound[:, None], np.zeros(len(point))
+
+    def excess(length: float, axis: np.ndarray) -> float:
+        if not np.isfinite(value := surface.value(at := point + length * axis)):
+            return 1.0
+        regained = 0.0
+        if whitening.any():
+            regained = np.square(surface.slope(at, value, shape.scales) @ whitening).sum() / 2
+        return min(shape.value - value - regained - 0.5, 1.0)
+
+    for k in np.flatnonzero(summit.on_bound):
+        axis, most = np.eye(len(point))[k], np.pi / 2 if box.closed[k] else np.inf
+        short = 0.0
+        for length in np.minimum(shape.scales[k] * 2.0 ** np.arange(-2, _MOST_DOUBLINGS), most):
+            if excess(length, axis) > 0:
+                length = scipy.optimize.brentq(excess, short, length, (axis,), 1e-4 * length)
+                break
+            if (short := length) == most:
+                break
+        inwards[k] = abs(box.values(point + length * axis) - box.values(point))[box.free][k]
+    return summit._replace(inwards=inwards)
 
 
 def _size_solver(surface: Surface, point: np.ndarray, scales: np.ndarray) -> None:

@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from qhtjax.inference.fitting.box import Box
 from qhtjax.inference.fitting.likelihood import Likelihood
-from qhtjax.inference.fitting.parameters import Box
 
 BEND = 1e-3  # nats over a step, which is then 0.03 standard errors
 
@@ -45,6 +45,12 @@ class Shape(NamedTuple):
     axes: np.ndarray
     curvatures: np.ndarray
     refused: np.ndarray
+
+    @property
+    def whitening(self) -> np.ndarray:
+        """In columns, a move of one standard error along each axis on which ln L has a top."""
+        steep = self.curvatures > 0
+        return self.scales[:, None] * self.axes[:, steep] / np.sqrt(self.curvatures[steep])
 
     @property
     def distance(self) -> float:
