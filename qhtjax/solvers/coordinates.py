@@ -69,14 +69,13 @@ def trace(state: Rows) -> Array:
 def rescale_exactly(state: Rows) -> tuple[Rows, Array]:
     """Bring the trace near 1 by a power of two, and return the log of the factor taken out.
 
-    This costs no division or logarithm and adds no rounding error. `state` must be stored in
-    memory or normalised: see `once` for what could happen to a trace that is recomputed.
+    This costs no logarithm and adds no rounding error. It divides, because XLA stores a quotient
+    where it would repeat a product for each user. `state` must be stored in memory or normalised:
+    see `once` for what could happen to a trace that is recomputed.
     """
-    weight = trace(state)
-    exponent = rows.binary_exponent(weight * math.sqrt(2))
-    factor = rows.power_of_two(-exponent, weight.dtype)
-    factor = jnp.where(weight < 0, -factor, factor)
-    return rows.scale(state, factor), rows.log_of_power(exponent, weight.dtype)
+    power = rows.leading_power(trace(state) * math.sqrt(2))
+    scaled = each(jnp.divide, state, rows.across(power, state))
+    return scaled, rows.log_of_power(rows.binary_exponent(power), power.dtype)
 
 
 def rescale(state: Rows) -> tuple[Rows, Array]:

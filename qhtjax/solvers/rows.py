@@ -115,6 +115,14 @@ def binary_exponent(value: Array) -> Array:
     return jnp.where(biased == 0, 0, biased - (info.maxexp - 1))
 
 
+def leading_power(value: Array) -> Array:
+    """`±2**binary_exponent(value)`, with the sign of `value`; 1 for zero."""
+    info = jnp.finfo(value.dtype)
+    bits = jax.lax.bitcast_convert_type(value, f"int{info.bits}") & -(2**info.nmant)
+    power = jax.lax.bitcast_convert_type(bits, value.dtype)
+    return jnp.where(power == 0, 1.0, power)
+
+
 def power_of_two(exponent: Array, dtype: Any) -> Array:
     """Exactly `2**exponent`, saturating at 0 and at the largest power that `dtype` holds."""
     info = jnp.finfo(dtype)
