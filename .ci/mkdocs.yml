@@ -74,6 +74,7 @@ nav:
       - bounds.md
       - rare-errors.md
       - sequential.md
+      - measuring-time.md
       - many-hypotheses.md
       - quantum-limit.md
   - Estimating states:
@@ -85,6 +86,7 @@ nav:
       - gradients.md
       - design.md
       - machine-learning.md
+      - saving.md
   - Accuracy and speed:
       - solvers.md
       - jax.md

@@ -9,7 +9,6 @@ from mkdocs.structure.files import File
 
 ROOT = Path(__file__).parents[1]
 PUBLIC = ["qhtjax", "qhtjax.plot", "qhtjax.scenarios", "qhtjax.operators"]
-STYLE = ".rst-content table.docutils :is(td, th) { white-space: normal }"
 
 
 class Reference(griffe.Extension):
@@ -38,14 +37,25 @@ class Reference(griffe.Extension):
 
 
 def on_files(files, config):
-    """Offer the notebooks, which lie outside docs/, as downloads, and let table cells wrap."""
-    files.append(File.generated(config, "site.css", content=STYLE))
+    """Offer the notebooks, which lie outside docs/, as downloads, and add the style sheet."""
+    files.append(File.generated(config, "site.css", abs_src_path=str(ROOT / ".ci/site.css")))
     for path in sorted(ROOT.glob("notebooks/*.ipynb")):
         files.append(File.generated(config, f"notebooks/{path.name}", abs_src_path=str(path)))
 
 
 def on_page_markdown(markdown, **_):
     return markdown.replace("](../notebooks/", "](notebooks/")
+
+
+def on_page_content(html, **_):
+    """Open each module of the reference with links to all its names."""
+
+    def with_links(heading):
+        names = re.findall(rf'<h3 id="({re.escape(heading[1])}\.(\w+))"', html)
+        links = ", ".join(f'<a href="#{anchor}">{name}</a>' for anchor, name in names)
+        return f"{heading[0]}<p>{links}</p>"
+
+    return re.sub(r"<h2 [^>]*><code>(qhtjax[\w.]*)</code>.*?</h2>", with_links, html)
 
 
 def on_post_build(config):
