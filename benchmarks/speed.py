@@ -1,71 +1,190 @@
-"""Time qhtjax beside its peers, in float32 and at the same dt. A missed target exits with 1."""
+"""Time qhtjax and check its results. A wrong result or a missed target exits with 1.
+
+The first table has qhtjax beside each peer at its best, in float32. The second is a survey of the
+whole library, with no peer.
+"""
 
 import argparse
-import json
+import concurrent.futures
+import dataclasses
+import faulthandler
+import fnmatch
+import importlib
+import itertools
+import math
+import multiprocessing
 import statistics
-import subprocess
 import sys
+import tempfile
+import textwrap
+import traceback
+from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
-import workloads
+import jax
+import survey
+from kinds import KINDS
+from timing import CORES, Timing, on_gpu
+from workloads import GROUPS, WORKLOADS, Workload
 
-SCRIPTS = {
-    "sides.py": workloads.WORKLOADS,
-    "gradient.py": workloads.GRADIENT_WORKLOADS,
-    "kalman.py": workloads.KALMAN_WORKLOADS,
-    "markov.py": workloads.MARKOV_WORKLOADS,
-}
-WORKLOADS = {name: each for group in SCRIPTS.values() for name, each in group.items()}
-FIRST_CALL_TARGET = 5.0  # seconds, for a value without its gradient
-
-
-def run_side(side: str, workload: str, backend: str) -> dict:
-    script = next(script for script, group in SCRIPTS.items() if workload in group)
-    command = [sys.executable, str(Path(__file__).with_name(script)), side, workload, backend]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+PATIENCE = 300  # seconds for one process
+Row = tuple[list[str], bool]  # its cells, and whether all is well
 
 
-def main() -> int:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "workloads", nargs="*", default=["qubit"], help=f"all, or of {[*WORKLOADS]}"
+def apart(function: Callable, *arguments: Any, cached: bool = True) -> Any:
+    """Call `function` in a new process: nothing is compiled yet, and no peer has set up JAX."""
+    context = multiprocessing.get_context("forkserver")
+    context.set_forkserver_preload(["qhtjax"])
+    with concurrent.futures.ProcessPoolExecutor(1, context) as process:
+        return process.submit(_call, function, arguments, cached).result()
+
+
+def _call(function: Callable, arguments: tuple, cached: bool) -> Any:
+    faulthandler.dump_traceback_later(PATIENCE, exit=True)
+    jax.config.update("jax_enable_compilation_cache", cached)
+    try:
+        return function(*arguments)
+    except Exception as error:  # JAX's own errors do not survive the way back
+        raise RuntimeError(f"{type(error).__name__}: {error}") from error
+
+
+def machine() -> tuple[bool, str]:
+    return on_gpu(), f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, {CORES} cores"
+
+
+def run_side(side: str, work: Workload) -> Timing:
+    return getattr(importlib.import_module(f"side_{side}"), work.task)(work)
+
+
+def median(timings: list[Timing]) -> Timing:
+    first, rate = (
+        statistics.median(getattr(x, name) for x in timings) for name in ("first", "rate")
     )
-    parser.add_argument("--rounds", type=int, default=3, help="processes for each side, in turns")
-    parser.add_argument("--backend", default="auto", choices=["auto", "xla", "kernel"])
-    options = parser.parse_args()
-    names = list(WORKLOADS) if options.workloads == ["all"] else options.workloads
-    if unknown := set(names) - set(WORKLOADS):
-        parser.error(f"no such workload: {', '.join(unknown)}")
+    return timings[-1]._replace(first=first, warm=timings[-1].work / rate)
 
-    missed = False
-    print(
-        "| workload | qhtjax, steps/s | peer, steps/s | ratio | first call | the peer at its best |"
-    )
-    print("| --- " * 6 + "|")
+
+def verdict(target: str, met: bool) -> str:
+    return f"{target}: {'met' if met else '**missed**'}"
+
+
+def compare(name: str, options: argparse.Namespace) -> Row:
+    """One workload on every side, in turns."""
+    work = dataclasses.replace(WORKLOADS[name], backend=options.backend)
+    work = work.tiny() if options.tiny else work
+    runs = {side: [] for side in ["qhtjax", *([] if options.side else work.peers)]}
+    for _ in range(options.rounds):
+        for side, timings in runs.items():
+            timings.append(apart(run_side, side, work, cached=options.tiny or side != "qhtjax"))
+    ours, peers = median(runs.pop("qhtjax")), {side: median(x) for side, x in runs.items()}
+
+    ratio = ours.rate / max(x.rate for x in peers.values()) if peers else None
+    targets = {}
+    if ratio and work.targets:
+        targets[f"{work.targets[options.gpu]}x"] = ratio >= work.targets[options.gpu]
+    if ours.first >= work.first_call:
+        targets[f"first call in {work.first_call} s"] = False
+    targets = {} if options.tiny else targets
+    cells = [
+        f"{ours.rate:.2e} {'trajectories' if work.task == 'mean_state' else 'steps'}"
+        + f" ({ours.how})" * bool(ours.how),
+        "<br>".join(f"{side} {x.rate:.2e} ({x.how})" for side, x in peers.items()),
+        f"{ratio:.3g}" if ratio else "",
+        ", ".join(verdict(*each) for each in targets.items()),
+        f"{ours.first:.1f} s",
+    ]
+    return cells, all(targets.values())
+
+
+def inspect(name: str, options: argparse.Namespace) -> Row:
+    """One case of the survey, which is labelled with its size and precision."""
+    case, size, precision = name.split()
+    arguments = survey.run_case, case, size, precision, options.scratch
+    runs = [apart(*arguments, cached=options.tiny) for _ in range(options.rounds)]
+    (_, unit, compiled, most), timing = runs[0], median([run.timing for run in runs])
+    kind, targets = KINDS.get(case.partition("/")[2]), {}
+    if kind and kind.first_call < math.inf and not options.tiny:
+        targets[f"first call in {kind.first_call} s"] = timing.first < kind.first_call
+    if most < math.inf:
+        targets[f"at most {most} compiled"] = sum(compiled) <= most
+    cells = [
+        f"{timing.first:.2f} s",
+        f"{timing.warm:.2g} s",
+        f"{timing.rate:.2e} {unit}",
+        "{}, then {}".format(*compiled),
+        ", ".join(verdict(*each) for each in targets.items()),
+    ]
+    return cells, all(targets.values())
+
+
+def table(columns: list[str], names: list[str], row: Callable, options: Any) -> bool:
+    """Print each row when it is ready. One that fails does not stop the others."""
+
+    def show(*cells: str) -> None:
+        print("|", " | ".join([*cells, *[""] * (len(columns) - len(cells))]), "|", flush=True)
+
+    if names:
+        print()
+        show(*columns)
+        show(*["---"] * len(columns))
+    well = True
     for name in names:
-        runs: dict[str, list[dict]] = {"qhtjax": [], "peer": []}
-        for turn in range(options.rounds):
-            for side, results in runs.items():
-                print(f"{name}: {side}, round {turn + 1}", file=sys.stderr)
-                results.append(run_side(side, name, options.backend))
-        ours, theirs = (statistics.median(x["rate"] for x in results) for results in runs.values())
-        first = statistics.median(x["first"] for x in runs["qhtjax"])
-        peer, verdict = max(runs["peer"], key=lambda x: x["rate"]), ""
-        if targets := WORKLOADS[name].targets:
-            met = ours / theirs >= targets[peer["gpu"]]
-            met &= first < FIRST_CALL_TARGET or name in workloads.GRADIENT_WORKLOADS
-            verdict = f" (target {targets[peer['gpu']]}: {'met' if met else 'missed'})"
-            missed |= not met
-        cells = (
-            name,
-            f"{ours:.2g}",
-            f"{theirs:.2g}",
-            f"{ours / theirs:.2g}{verdict}",
-            f"{first:.1f} s",
-        )
-        print("|", " | ".join([*cells, peer["how"]]), "|", flush=True)
-    print(f"\n{peer['system']}")
-    return int(missed)
+        try:
+            cells, met = row(name, options)
+        except Exception as error:
+            traceback.print_exc()
+            cells, met = [" ".join(f"**failed**: {error!s:.200}".replace("|", "/").split())], False
+        show(f"`{name}`", *cells)
+        well &= met
+    return well
+
+
+def parse(arguments: list[str] | None) -> argparse.Namespace:
+    groups = {"all": [*WORKLOADS, *survey.DEFAULT], "peers": WORKLOADS, "survey": survey.DEFAULT}
+    tasks = dict.fromkeys(case.partition("/")[0] for case in survey.CASES)
+    lists = GROUPS | {"the survey's tasks": tasks, "its kinds": KINDS}
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog="\n".join(textwrap.fill(f"{x}: {' '.join(lists[x])}", 90) for x in lists),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    patterns = "or cases of the survey, such as 'filter/*', '*/markov' or '*/*'"
+    add("names", nargs="*", default=["qubit"], help=f"all, peers, survey, groups, rows, {patterns}")
+    add("--rounds", type=int, default=1, help="processes for each side, in turns (default 1)")
+    add("--side", choices=["qhtjax"], help="leave out the peers")
+    add("--tiny", action="store_true", help="only check that everything runs and is right")
+    add("--backend", default="auto", choices=["auto", "xla", "kernel"], help="for qubit errors")
+    add("--size", choices=["large", "small", "both"], help="for the survey (default large)")
+    add("--precision", default="float32", choices=["float32", "float64", "both"], help="the same")
+    options = parser.parse_args(arguments)
+    if options.rounds < 1:
+        parser.error("--rounds must be at least 1.")
+
+    chosen = []
+    for given in options.names:
+        names = (groups | GROUPS).get(given) or fnmatch.filter([*WORKLOADS, *survey.CASES], given)
+        chosen += names or parser.error(f"no row or group is called {given}. See --help.")
+    size = options.size or ("small" if options.tiny else "large")
+    sizes = ["small", "large"] if size == "both" else [size]
+    precisions = ["float32", "float64"] if options.precision == "both" else [options.precision]
+    options.workloads = [name for name in dict.fromkeys(chosen) if name in WORKLOADS]
+    cases = [name for name in dict.fromkeys(chosen) if name in survey.CASES]
+    options.cases = list(map(" ".join, itertools.product(cases, sizes, precisions)))
+    return options
+
+
+def main(arguments: list[str] | None = None) -> int:
+    options = parse(arguments)
+    options.gpu, description = apart(machine)
+    print(description)
+    columns = ["workload", "qhtjax, a second", "each peer", "ratio", "target", "first call"]
+    well = table(columns, options.workloads, compare, options)
+    columns = ["case", "first call", "warm", "a second", "compilations", "target"]
+    with tempfile.TemporaryDirectory() as scratch:
+        options.scratch = Path(scratch)
+        well &= table(columns, options.cases, inspect, options)
+    return int(not well)
 
 
 if __name__ == "__main__":
