@@ -15,14 +15,14 @@ from qhtjax.decision.slopes import with_slopes
 from qhtjax.decision.weighted import default_spacing, sampler_of
 from qhtjax.engine.chunks import progress_bar
 from qhtjax.engine.estimates import Estimate, check_confidence, guard_error_bars
-from qhtjax.engine.histograms import DirectRecords, TiltedRecords
+from qhtjax.engine.histograms import TiltedRecords
 from qhtjax.engine.kernel import choose_backend
 from qhtjax.engine.monte_carlo import Tally, Test, count_errors
 from qhtjax.engine.noise import check_key, check_trajectories
 from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
-from qhtjax.inference.scoring import plan_judges, plan_scoring
+from qhtjax.inference.scoring import direct_records
 from qhtjax.models.edges import edge_status
 from qhtjax.models.interface import AbstractModel, Clock, check_testable
 from qhtjax.status import Status, conclude, enforce, flag, python_integer, python_number, worst
@@ -147,12 +147,10 @@ def error_probabilities(
                 count_errors(fixed, truth, schedule, key, limits, count, progress=bar, **options)
                 for truth in (0, 1)
             ]
-        filters, drawers, edge = plan_scoring([h0, h1], steppers, clock, solver)
-        status = worst(planned, valid, edge, *(tally.status for tally in tallies))
+        status = worst(planned, valid, *(tally.status for tally in tallies))
         trials = np.array(count, steppers[0].dtype)
         estimates = run_once(_estimate, tallies, limits, trials, confidence)
-        judges = plan_judges([h0, h1], fixed, drawers, clock, solver)
-        sampling: Any = DirectRecords(filters, judges, drawers, key, schedule, count)
+        sampling: Any = direct_records([h0, h1], steppers, key, clock, solver, schedule, count)
     else:
         tilted = sampler_of(h0, fixed, schedule, count, progress)
         tilted = dataclasses.replace(tilted, backend=backend)
@@ -163,8 +161,8 @@ def error_probabilities(
             test, limits = (each._replace(log_threshold=threshold) for each in (test, limits))
             valid = worst(valid, found)
         estimates, tilt, found = rare_errors(tilted, key, limits, confidence)
-        status = worst(planned, valid, found, edge_status((h0, h1), clock, counters=True))
-        sampling = TiltedRecords(steppers, key, tilt, tilted)
+        status = worst(planned, valid, found, edge_status((h0, h1), clock))
+        sampling = eqx.Partial(lambda same: same, TiltedRecords(steppers, key, tilt, tilted))
     estimates = with_slopes(estimates, sampling, test, throw)
     final, by_time, by_threshold = guard_error_bars(conclude(estimates, status, throw))
     return ErrorProbabilities(

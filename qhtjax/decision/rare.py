@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.decision.step_error import exponent_error
 from qhtjax.decision.weighted import is_trusted, log_mean, with_interval
 from qhtjax.engine.estimates import Estimate
 from qhtjax.engine.monte_carlo import Test
@@ -41,7 +42,9 @@ def rare_errors(
 ) -> tuple[Any, Tilt, Array]:
     """The errors at the end, over time and on the ROC curve; the tilt; and the `Status`."""
     found, tilt, status = sampler.run(key, Aim(test.log_threshold))
-    estimates, trusted = compiled(_estimate)(found, test, confidence)
+    estimates, trusted = compiled(_estimate)(
+        found, test, exponent_error(sampler.steppers), confidence
+    )
     return estimates, tilt, worst(status, flag(Status.DEGENERATE_WEIGHTS, ~trusted))
 
 
@@ -52,11 +55,14 @@ def threshold_for(
     aim = Aim(0.0, log_false_alarm=math.log(false_alarm))
     found, tilt, status = sampler.run(key, aim)
     rate = np.array(false_alarm, tilt.s.dtype)
-    threshold, trusted = compiled(_lowest_threshold)(found.final, rate, confidence)
+    step_error = exponent_error(sampler.steppers)
+    threshold, trusted = compiled(_lowest_threshold)(found.final, rate, step_error, confidence)
     return threshold, worst(status, flag(Status.DEGENERATE_WEIGHTS, ~trusted))
 
 
-def _estimate(found: Population, test: Test, confidence: float) -> tuple[Any, Array]:
+def _estimate(
+    found: Population, test: Test, step_error: Array, confidence: float
+) -> tuple[Any, Array]:
     threshold = test.log_threshold
     alive = _alive_masses(found.final)
     # At earlier times more records were alive, but never more than all.
@@ -64,13 +70,16 @@ def _estimate(found: Population, test: Test, confidence: float) -> tuple[Any, Ar
     thresholds = jnp.full(len(masses), threshold)
     by_time = _chances(found.sides, thresholds, masses, found.final, confidence)
     by_time.append(_bayes(by_time[0], by_time[1], threshold))
-    over_time = [_interval(chance, confidence) for chance in by_time]
+    over_time = [_interval(chance, step_error, confidence) for chance in by_time]
     final = jax.tree.map(lambda leaf: leaf[-1], over_time)
-    roc = [_interval(chance, confidence) for chance in _roc(found.final, test.others, confidence)]
+    curve = _roc(found.final, test.others, confidence)
+    roc = [_interval(chance, step_error, confidence) for chance in curve]
     return (final, over_time, roc), ~jnp.isnan(final[0].value + final[1].value)
 
 
-def _lowest_threshold(cloud: Cloud, rate: Array, confidence: float) -> tuple[Array, Array]:
+def _lowest_threshold(
+    cloud: Cloud, rate: Array, step_error: Array, confidence: float
+) -> tuple[Array, Array]:
     """Choose among values of ln Λ that were seen, each raised beyond its own rounding."""
     seen = cloud.finite_evidence[:, :-2].ravel()
     seen = jnp.append(seen[:: len(seen) // _CANDIDATES], seen.max())
@@ -78,7 +87,7 @@ def _lowest_threshold(cloud: Cloud, rate: Array, confidence: float) -> tuple[Arr
     rounding = float(jnp.finfo(seen.dtype).eps) ** 0.5 * abs(seen).max()
     candidates = jnp.sort(seen) + jnp.maximum(rounding, jnp.finfo(seen.dtype).tiny)
     chance = _roc(cloud, candidates, confidence)[0]
-    alarms = _interval(chance, confidence)
+    alarms = _interval(chance, step_error, confidence)
     allowed = alarms.high <= rate
     index = allowed.argmax()
     # Just below an untrusted candidate there may be a better threshold.
@@ -135,10 +144,10 @@ def _bayes(false_alarm: _Chance, miss: _Chance, threshold: Array) -> _Chance:
     return jax.tree.map(lambda a, b: jnp.logaddexp(priors[0] + a, priors[1] + b), false_alarm, miss)
 
 
-def _interval(chance: _Chance, confidence: float) -> Estimate:
+def _interval(chance: _Chance, step_error: Array, confidence: float) -> Estimate:
     """Student's interval for the logarithm. An untrusted value is NaN, between 0 and its bound."""
     mean, deviations = log_mean(chance.logs)
-    log = with_interval(mean, deviations, confidence)
+    log = with_interval(mean, deviations, confidence, step_error)
     value, unseen, bound = (jnp.exp(x) for x in (mean, chance.unseen, chance.bound))
     trusted, tiny = is_trusted(deviations), jnp.finfo(value.dtype).tiny
     error = jnp.hypot(value * log.standard_error, unseen / -math.log((1 - confidence) / 2))

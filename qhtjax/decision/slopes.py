@@ -8,6 +8,7 @@ The second term comes from the records nearest to γ. It cancels exactly in the 
 """
 
 import dataclasses
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -29,7 +30,7 @@ _NO_SECOND = "Sampled error probabilities have a first derivative only."
 
 
 def with_slopes(
-    estimates: Any, records: DirectRecords | TiltedRecords, test: Test, throw: bool
+    estimates: Any, records: Callable[[], DirectRecords | TiltedRecords], test: Test, throw: bool
 ) -> Any:
     """The estimates at the end, over time and on the ROC curve, whose values get derivatives."""
     if is_concrete(records, test):
@@ -55,7 +56,8 @@ def _slopes(records: Any, test: Test, values: Any, *, throw: bool) -> Any:
 
 @_slopes.def_jvp
 def _slopes_jvp(primals: tuple, tangents: tuple, *, throw: bool) -> tuple:
-    def surrogates(records: Any, test: Test) -> Any:
+    def surrogates(plan: Any, test: Test) -> Any:
+        records = plan()
         fixed, edges = held(test), records.edges.astype(np.int32)
         borders = compiled(_borders)(fixed.others)
         histograms = records.histograms(fixed.log_threshold, borders)

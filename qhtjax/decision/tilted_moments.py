@@ -7,7 +7,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.decision.weighted import is_trusted, log_mean, standard_error, with_interval
+from qhtjax.decision.step_error import exponent_error
+from qhtjax.decision.weighted import is_trusted, log_mean, share_of, standard_error, with_interval
 from qhtjax.engine.estimates import Estimate
 from qhtjax.engine.resampling import log_sum, normalise
 from qhtjax.engine.scores import score
@@ -41,10 +42,12 @@ def sample_moments(
     sampler: Sampler, key: Array, s: Any, confidence: float
 ) -> tuple[Estimate, Array]:
     """μ at each of `s`, by a run of its own, and the `Status` of each."""
+    step_error = exponent_error(sampler.steppers)
 
     def one(s: Any) -> tuple[Estimate, Array]:
         found, tilt, status = sampler.run(key, Aim(0.0, s, s))
-        estimate, trusted = compiled(_moment)(found.final, s.astype(tilt.s.dtype), confidence)
+        s = s.astype(tilt.s.dtype)
+        estimate, trusted = compiled(_moment)(found.final, s, step_error, confidence)
         return estimate, worst(status, flag(Status.DEGENERATE_WEIGHTS, ~trusted))
 
     if on_host(sampler.steppers, key, s) and s.size:
@@ -54,7 +57,7 @@ def sample_moments(
     return jax.tree.map(lambda leaf: jnp.asarray(leaf.reshape(s.shape)), results)
 
 
-def _moment(cloud: Cloud, s: Array, confidence: float) -> tuple[Estimate, Array]:
+def _moment(cloud: Cloud, s: Array, step_error: Array, confidence: float) -> tuple[Estimate, Array]:
     forbidden = log_sum(cloud.logs[:, 0], ~cloud.alive).max() > -jnp.inf
     # μ(0) is 0 for any models, although forbidden records make its limit depend on them.
     cloud = jax.tree.map(lambda x: jnp.where(forbidden & (s == 0), held(x), x), cloud)
@@ -63,7 +66,7 @@ def _moment(cloud: Cloud, s: Array, confidence: float) -> tuple[Estimate, Array]
     value = jnp.where(known, jnp.where(s == 0, score(value), jnp.inf), value)
     deviations = jnp.where(known, 0, deviations)
     trusted = is_trusted(deviations) & (value > -jnp.inf) & _has_light_tail(*held((cloud, s)))
-    return with_interval(value, deviations, confidence), known | trusted
+    return with_interval(value, deviations, confidence, step_error), known | trusted
 
 
 def _log_moment(cloud: Cloud, s: Array) -> tuple[Array, Array]:
@@ -91,12 +94,17 @@ def sample_least(sampler: Sampler, key: Array, threshold: Any) -> tuple[Least, L
     """The least `μ(s) - s·threshold`, the least late growth of μ, and the sampler's `Status`."""
     found, tilt, status = sampler.run(key, Aim(threshold, 0.0, 1.0))
     limited = tilt.threshold + score(jnp.asarray(threshold, tilt.threshold.dtype))
-    least, growth = compiled(_both_least)(found, limited)
+    least, growth = compiled(_both_least)(found, limited, exponent_error(sampler.steppers))
     return least, growth, status
 
 
-def _both_least(found: Population, threshold: Array) -> tuple[Least, Least]:
-    return _least(found.final, None, threshold), _least(found.final, found.middle, 0 * threshold)
+def _both_least(found: Population, threshold: Array, step_error: Array) -> tuple[Least, Least]:
+    both = _least(found.final, None, threshold), _least(found.final, found.middle, 0 * threshold)
+    least, growth = (
+        each._replace(error=jnp.hypot(each.error, share_of(each.value, step_error)))
+        for each in both
+    )
+    return least, growth
 
 
 def _least(cloud: Cloud, earlier: Cloud | None, threshold: Array) -> Least:

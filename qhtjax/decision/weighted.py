@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import scipy.special
 from jax import Array
 
-from qhtjax.engine.estimates import Estimate
+from qhtjax.engine.estimates import Estimate, normal_reach
 from qhtjax.engine.loop import Schedule, Steppers
 from qhtjax.engine.noise import check_key
 from qhtjax.engine.resampling import normalise
@@ -66,7 +66,7 @@ def plan_sampler(
     count, clock = python_integer(trajectories, "trajectories"), Clock.covering(duration, dt)
     schedule = schedule_for(clock, default_spacing(int(clock.bins)))
     steppers, status = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
-    status = worst(status, edge_status((h0, h1), clock, counters=True))
+    status = worst(status, edge_status((h0, h1), clock))
     return sampler_of(h0, steppers, schedule, count, progress), status
 
 
@@ -88,8 +88,16 @@ def is_trusted(deviations: Array) -> Array:
     return standard_error(deviations) * math.sqrt(count) <= _MOST_SCATTER * (count / 32) ** 0.25
 
 
-def with_interval(value: Array, deviations: Array, confidence: float) -> Estimate:
-    """Student's interval around `value`."""
-    error = standard_error(deviations)
-    reach = error * float(scipy.special.stdtrit(len(deviations) - 1, (1 + confidence) / 2))
-    return Estimate(value, error, value - reach, value + reach)
+def with_interval(
+    value: Array, deviations: Array, confidence: float, step_error: Any = 0.0
+) -> Estimate:
+    """Student's interval around an exponent, widened by the solver's relative `step_error`."""
+    sampled, solved = standard_error(deviations), share_of(value, step_error)
+    student = float(scipy.special.stdtrit(len(deviations) - 1, (1 + confidence) / 2))
+    reach = jnp.hypot(student * sampled, normal_reach(confidence) * solved)
+    return Estimate(value, jnp.hypot(sampled, solved), value - reach, value + reach)
+
+
+def share_of(exponent: Array, step_error: Any) -> Array:
+    """The solver's part in the standard error of `exponent`."""
+    return step_error * jnp.where(jnp.isfinite(exponent), abs(held(exponent)), 0)

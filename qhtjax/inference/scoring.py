@@ -1,26 +1,17 @@
 """Planning the steppers through which a sampled result is differentiated."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from qhtjax.engine.loop import Steppers
+import equinox as eqx
+from jax import Array
+
+from qhtjax.engine.histograms import DirectRecords
+from qhtjax.engine.loop import Schedule, Steppers
 from qhtjax.inference.preparation import plan_all
-from qhtjax.models.edges import darkened, edge_status, nudged
+from qhtjax.models.edges import darkened, nudged
 from qhtjax.models.interface import AbstractModel, Clock
-from qhtjax.tracing import held, is_concrete
-
-
-def plan_scoring(
-    models: Sequence[AbstractModel], steppers: Steppers, clock: Clock, solver: Any
-) -> tuple[Steppers, Steppers, Any]:
-    """For each model, the filter to differentiate and perhaps another that draws; and a `Status`.
-
-    Without counters, the models' own `steppers` do both, and there are no others.
-    """
-    status = edge_status(models, clock, counters=False)
-    if not needs_drawers(models, steppers):
-        return steppers, (), status
-    return *plan_drawers(models, clock, solver), status
+from qhtjax.tracing import deferred, held, is_concrete
 
 
 def needs_drawers(models: Sequence[AbstractModel], steppers: Steppers) -> bool:
@@ -37,20 +28,30 @@ def plan_drawers(
     return planned[: len(models)], held(planned[len(models) :])
 
 
-def plan_judges(
+def direct_records(
     models: Sequence[AbstractModel],
     steppers: Steppers,
-    drawers: Steppers,
+    key: Array,
     clock: Clock,
     solver: Any,
-) -> Steppers:
-    """The models' own `steppers` for the records of `drawers`, if there are any of those.
+    schedule: Schedule,
+    count: int,
+) -> Callable[[], DirectRecords]:
+    """What the derivative of an error probability samples, for its rule to call."""
 
-    Only they know that a forbidden click makes ln Λ infinite, and not merely large.
-    """
-    if not drawers:
-        return ()
-    if (most := drawers[0].max_counts) > steppers[0].max_counts:
-        options: dict[str, Any] = {"solver": solver, "throw": False, "max_counts": most}
-        steppers = plan_all(models, clock, draws=True, **options)[0]
-    return held(steppers)
+    def plain(steppers: Steppers, key: Array) -> DirectRecords:
+        return DirectRecords(steppers, (), (), key, schedule, count)
+
+    def with_drawers(
+        models: Sequence[AbstractModel], judges: Steppers, key: Array
+    ) -> DirectRecords:
+        filters, drawers = plan_drawers(models, clock, solver)
+        # Only the models' own steppers know that a forbidden click makes ln Λ infinite.
+        if (most := drawers[0].max_counts) > judges[0].max_counts:
+            options: dict[str, Any] = {"solver": solver, "throw": False, "max_counts": most}
+            judges = held(plan_all(models, clock, draws=True, **options)[0])
+        return DirectRecords(filters, judges, drawers, key, schedule, count)
+
+    if needs_drawers(models, steppers):
+        return deferred(with_drawers, models, held(steppers), key)
+    return eqx.Partial(plain, steppers, key)

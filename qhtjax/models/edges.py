@@ -16,7 +16,7 @@ import numpy as np
 from qhtjax.models.classical.diffusion import DiffusionModel
 from qhtjax.models.classical.functions import flatten_points
 from qhtjax.models.classical.markov import MarkovModel
-from qhtjax.models.detectors import AbstractCurrentDetector, Counter
+from qhtjax.models.detectors import Counter
 from qhtjax.models.hybrid.model import HybridModel
 from qhtjax.models.interface import AbstractModel, Clock
 from qhtjax.models.lifted import Lifted
@@ -41,9 +41,7 @@ def darkened(model: AbstractModel, clock: Clock) -> AbstractModel:
 
 
 def _is_source(node: Any) -> bool:
-    return isinstance(
-        node, Counter | AbstractCurrentDetector | MarkovModel | DiffusionModel | HybridModel
-    )
+    return isinstance(node, Counter | MarkovModel | DiffusionModel | HybridModel)
 
 
 def _gives_kets(node: Any) -> bool:
@@ -85,11 +83,8 @@ def _followed_by(function: Callable, change: Callable) -> Callable:
     return changed
 
 
-def edge_status(model: Any, clock: Clock, *, counters: bool) -> Any:
-    """`EDGE_DERIVATIVE` while a derivative flows through a setting of 0 that records cannot probe.
-
-    That is a current's efficiency and, with `counters`, whatever could switch on their clicks.
-    """
+def edge_status(model: Any, clock: Clock) -> Any:
+    """`EDGE_DERIVATIVE` while a derivative flows through a setting of 0 that switches on clicks."""
 
     def largest(setting: Any) -> Any:
         """A gate that is shut for a while is no edge."""
@@ -100,11 +95,9 @@ def edge_status(model: Any, clock: Clock, *, counters: bool) -> Any:
         return None if is_concrete(lifted) else jax.vmap(lifted)(times).max()
 
     def settings(node: Any) -> list[Any]:
-        if isinstance(node, AbstractCurrentDetector):
-            return [largest(node.efficiency)]  # type: ignore[attr-defined]
-        if isinstance(node, Counter) and counters:
+        if isinstance(node, Counter):
             return [largest(node.efficiency), largest(node.dark_rate)]
-        if isinstance(node, MarkovModel | DiffusionModel) and counters and node.channels[1]:
+        if isinstance(node, MarkovModel | DiffusionModel) and node.channels[1]:
             return [node.process().emission.means.max(0)]
         if isinstance(node, HybridModel):
             point = flatten_points(node.hidden.points, node.hidden.shape)[0]

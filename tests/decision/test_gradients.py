@@ -261,7 +261,7 @@ def gated(name):
 @pytest.mark.parametrize("model", [glowing, gated("efficiency"), gated("dark_rate")])
 def test_a_function_that_is_zero_throughout_is_an_edge(model):
     def status(level):
-        return level, edge_status(model(level), Clock.covering(**SHORT), counters=True)
+        return level, edge_status(model(level), Clock.covering(**SHORT))
 
     slope = jax.jit(jax.grad(status, has_aux=True))
     assert [slope(x)[1] for x in (0.0, 0.5)] == [qht.Status.EDGE_DERIVATIVE, qht.Status.OK]

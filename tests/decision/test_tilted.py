@@ -8,6 +8,9 @@ import scipy.stats
 from numpy.testing import assert_allclose, assert_array_less
 
 import qhtjax as qht
+from qhtjax.decision.step_error import exponent_error
+from qhtjax.inference.preparation import plan_all
+from qhtjax.models.interface import Clock
 from qhtjax.operators import sigma_minus
 from tests.support import KEY, approx, atom, random_matrix
 
@@ -189,6 +192,65 @@ def test_no_error_of_random_models_exceeds_its_bound():
         bounds = qht.chernoff(qubit, chain, **settings)
         for name in ("false_alarm", "miss", "bayes_error"):
             assert 0.05 * getattr(bounds, name) < getattr(errors, name).high < getattr(bounds, name)
+
+
+@pytest.mark.slow
+@pytest.mark.thorough
+def test_error_bars_cover_the_error_of_the_time_step(float32):
+    """Bins of 0.3 need no sub-steps, and yet their error halves the result."""
+    models = atom(0.0), atom(2.0)
+    options = TILTED | {"dt": 0.3, "duration": 420, "trajectories": 2048}
+    exact = qht.error_probabilities(*models, **options, solver=qht.ExactMap())
+    found = qht.error_probabilities(*models, **options)
+    for name in "false_alarm", "miss", "bayes_error":
+        truth, estimate = getattr(exact, name), getattr(found, name)
+        assert truth.standard_error < 0.12 * truth.value < 1e-12
+        assert estimate.value < 0.75 * truth.value
+        assert estimate.low < truth.low < truth.high < estimate.high
+
+
+@pytest.mark.slow
+def test_a_coarse_step_widens_the_bars_of_errors_and_exponents():
+    """`ExactMap` gives the false alarms 0.0388 ± 0.0012, and the default solver a third less."""
+    models, options = (atom(1.0), atom(2.0)), OPTIONS | {"dt": 0.3, "duration": 150}
+    alarms = qht.error_probabilities(*models, **options, sampler="tilted").false_alarm
+    assert alarms.value < 0.03 and 0.0388 - 0.0024 < alarms.high < 0.05
+    bounds = qht.chernoff(*models, **options)
+    assert 0.05 < bounds.exponent_error / bounds.exponent < 0.07
+
+
+def levels(size):
+    lower = np.diag(np.arange(1, size) ** 0.5, 1)
+    return qht.QuantumModel(
+        hamiltonian=lower.T @ lower, initial=np.eye(size)[0], detectors=[qht.Homodyne(lower / 4)]
+    )
+
+
+def switching(omega):
+    hidden = qht.MarkovModel(rates=[[0, 0.01], [0.01, 0]], initial=[0.5, 0.5])
+    return qht.HybridModel(hidden=hidden, system=[atom(omega), atom(0.99 * omega)])
+
+
+def costly(*values):
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
+@pytest.mark.parametrize(
+    "model, rate",
+    [
+        (lambda: atom(2.0), 2.2),
+        (lambda: constant(1.0), 0),
+        costly(lambda: atom(2.0, detector=qht.Counter), 0),
+        costly(lambda: qht.MixtureModel([atom(1.0), atom(2.0), constant(1.0)]), 2.2),
+        costly(lambda: switching(2.0), 2.2),
+        costly(lambda: levels(20), 1),
+    ],
+)
+def test_each_kind_of_model_tells_the_error_of_its_step(model, rate):
+    """The midpoint rule misses (rate·dt)²/24 of a signal that turns at that rate."""
+    clock = Clock.covering(4, 0.04)
+    steppers = plan_all([model()], clock, solver=None, throw=True, draws=True)[0]
+    assert float(exponent_error(steppers)) == approx(4 * (rate * 0.04) ** 2 / 24, rel=0.3)
 
 
 @pytest.mark.parametrize(

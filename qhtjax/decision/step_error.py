@@ -1,0 +1,93 @@
+"""What the solver's time step may add to the error of a tilted result.
+
+A solver estimates its relative error in a rate. An exponent such as -ln P inherits a multiple of
+it, so at P = 1e-12 an error of 1% in the signal can double P.
+"""
+
+import functools
+from typing import Any
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from qhtjax.models.hybrid.nodes import Nodes
+from qhtjax.models.mixture.stepper import MixtureStepper
+from qhtjax.models.quantum.large.stepper import LargeStepper
+from qhtjax.models.quantum.stepper import QuantumStepper
+from qhtjax.models.quantum.timeline import Timeline
+from qhtjax.solvers.exact import ExactMap
+from qhtjax.solvers.solver import TOLERANCE
+from qhtjax.solvers.stock import Stock
+from qhtjax.solvers.survey import Survey
+from qhtjax.tracing import array_module, compiled, held, is_concrete, now, run_once
+
+# The evidence in a weak random signal grows as its fourth power. Against exact maps, ln P of
+# monitored qubits was off by 1.6 to 8 times the solver's estimate.
+_MAGNIFIED = 4
+_FIRST_ORDER = 1 / 12  # of the norm of a step, for a stock solver
+
+
+def exponent_error(steppers: Any) -> Any:
+    """The relative standard error that the solver leaves in an exponent. It is 0 if exact."""
+    error = _MAGNIFIED * _largest(held(steppers))
+    return array_module(error).asarray(error, steppers[0].dtype)
+
+
+def _largest(tree: Any) -> Any:
+    """Over all the steppers within `tree`."""
+    nodes = jax.tree.leaves(tree, is_leaf=lambda node: type(node) in _ERRORS)
+    errors = [_ERRORS[type(node)](node) for node in nodes if type(node) in _ERRORS]
+    return functools.reduce(array_module(errors).maximum, errors, 0.0)
+
+
+def _dense(stepper: QuantumStepper) -> Any:
+    timeline, solver, error = stepper.timeline, stepper.solver, 0.0
+    with now(is_concrete(timeline)):
+        if stepper.structure.currents and not isinstance(solver, ExactMap):
+            survey = _survey(timeline)
+            if isinstance(solver, Stock):
+                return survey.norm * _FIRST_ORDER
+            error += survey.error / solver.steps**2
+        if timeline.equation.has_functions:
+            error += compiled(Timeline.variation)(timeline, np.array(solver.steps, np.int32))
+        return _accepted(error, solver)
+
+
+def _survey(timeline: Timeline) -> Survey:
+    """By the program that planning has compiled."""
+    if timeline.equation.varies:
+        return compiled(Timeline.survey)(timeline)[0]
+    return run_once(Timeline.survey, timeline)[0]
+
+
+def _sparse(stepper: LargeStepper) -> Any:
+    if not stepper.profile.splitters:
+        return 0.0
+    error = run_once(_on_all_levels, stepper.profile.splitters, bool(stepper.recipe.counters))
+    return _accepted(error, stepper.solver)
+
+
+def _on_all_levels(splitters: list, counters: bool) -> Any:
+    like = splitters[0].diagonal.real
+    errors = (each.error(0 * like + 1 / len(like), counters) for each in splitters)
+    return functools.reduce(jnp.maximum, errors)
+
+
+def _accepted(error: Any, solver: Any) -> Any:
+    """Levels that are never visited can put `error` above the tolerance, which the run checks."""
+    return array_module(error).minimum(error, getattr(solver, "tolerance", TOLERANCE))
+
+
+def _mixed(stepper: MixtureStepper) -> Any:
+    each = [eqx.filter_vmap(lambda x: jnp.asarray(_largest(x)))(x) for x in stepper.groups]
+    return functools.reduce(jnp.maximum, (errors.max() for errors in each))
+
+
+_ERRORS: dict[type, Any] = {
+    QuantumStepper: _dense,
+    LargeStepper: _sparse,
+    MixtureStepper: _mixed,
+    Nodes: lambda nodes: nodes.map(_largest).max(),
+}
