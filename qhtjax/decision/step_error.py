@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qhtjax.models.classical.stepper import ClassicalStepper
 from qhtjax.models.hybrid.nodes import Nodes
 from qhtjax.models.mixture.stepper import MixtureStepper
 from qhtjax.models.quantum.large.stepper import LargeStepper
@@ -88,6 +89,7 @@ def _mixed(stepper: MixtureStepper) -> Any:
 _ERRORS: dict[type, Any] = {
     QuantumStepper: _dense,
     LargeStepper: _sparse,
+    ClassicalStepper: lambda stepper: stepper.step_error,
     MixtureStepper: _mixed,
     Nodes: lambda nodes: nodes.map(_largest).max(),
 }
