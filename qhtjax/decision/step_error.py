@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qhtjax.models.classical.stepper import ClassicalStepper
-from qhtjax.models.hybrid.nodes import Nodes
+from qhtjax.models.hybrid.stepper import HybridStepper
 from qhtjax.models.mixture.stepper import MixtureStepper
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.stepper import QuantumStepper
@@ -44,7 +44,8 @@ def _largest(tree: Any) -> Any:
 
 
 def _dense(stepper: QuantumStepper) -> Any:
-    timeline, solver, error = stepper.timeline, stepper.solver, 0.0
+    timeline, solver = stepper.timeline, stepper.solver
+    error: Any = 0.0
     with now(is_concrete(timeline)):
         if stepper.structure.currents and not isinstance(solver, ExactMap):
             survey = _survey(timeline)
@@ -91,5 +92,5 @@ _ERRORS: dict[type, Any] = {
     LargeStepper: _sparse,
     ClassicalStepper: lambda stepper: stepper.step_error,
     MixtureStepper: _mixed,
-    Nodes: lambda nodes: nodes.map(_largest).max(),
+    HybridStepper: lambda x: jnp.maximum(x.step_error, x.systems.map(_largest).max()),
 }

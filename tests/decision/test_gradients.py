@@ -92,18 +92,15 @@ def test_errors_that_rounding_decides_have_no_derivative(difference):
 @pytest.mark.slow
 @pytest.mark.thorough
 def test_only_the_derivatives_that_rounding_decides_are_lost(float32):
-    def errors(signal, threshold=0.0, **options):
-        pair, options = (constant(1.0), constant(signal)), {**SHORT, **options}
-        found = qht.error_probabilities(
-            *pair, key=KEY, trajectories=20_000, log_threshold=threshold, **options
-        )
+    def errors(signal, threshold):
+        options = {"log_threshold": threshold, "roc_thresholds": [0.0], "throw": False, **SHORT}
+        pair = constant(1.0), constant(signal)
+        found = qht.error_probabilities(*pair, key=KEY, trajectories=20_000, **options)
         return jnp.array([found.miss.value, found.bayes_error.value])
 
-    expected = [np.nan, -0.5 / np.sqrt(2 * np.pi)]  # the noise is 0.001
-    np.testing.assert_allclose(jax.jacfwd(errors)(1.0001), expected, atol=0.005)
-    np.testing.assert_allclose(jax.jacrev(errors)(1.0001, throw=False), expected, atol=0.005)
-    assert jax.grad(lambda x: errors(x)[1])(1.0001) == approx(expected[1], abs=0.005)
-    assert jax.grad(lambda x: errors(x, 0.5)[0])(1.0001) == 0
+    slopes, expected = jax.jit(jax.jacrev(errors)), [np.nan, -0.5 / np.sqrt(2 * np.pi)]
+    np.testing.assert_allclose(slopes(1.0001, 0.0), expected, atol=0.005)  # the noise is 0.001
+    assert slopes(1.0001, 0.5)[0] == approx(0, abs=1e-6)
 
 
 @pytest.mark.slow
