@@ -69,7 +69,7 @@ def find_classes(links: Any) -> Classes | None:
     size, concrete = len(links), is_concrete(links)
     if size > (_FEW if concrete else MOST_LINKED):
         return _on_host(lambda links: _condense(size, *np.nonzero(links)), size, links)
-    return _classes(_closure(np.asarray(links) if concrete else links), None, size)
+    return _classes(closure(np.asarray(links) if concrete else links), None, size)
 
 
 def find_sparse_classes(size: int, hamiltonians: Sequence, jumps: Sequence) -> Classes | None:
@@ -106,7 +106,8 @@ def _on_host(condense: Callable, size: int, *given: Any) -> Classes | None:
 
 
 @full_precision
-def _closure(links: Any) -> Any:
+def closure(links: Any) -> Any:
+    """`[to, from]`: whether some path of `links` leads from one level to the other."""
     reaches = links | np.eye(len(links), dtype=bool)
     for _ in range(max(len(links) - 2, 0).bit_length()):
         reaches = reaches.astype(np.float32) @ reaches.astype(np.float32) > 0
@@ -134,4 +135,4 @@ def _condense(size: int, targets: Any, sources: Any) -> tuple[np.ndarray, np.nda
     groups[alone] = kept + np.arange(len(alone))
     links = np.zeros((max(kept, 1),) * 2, bool)
     links[tuple(groups[edges])] = True
-    return _closure(links), groups[found[:size]], kept + len(alone)
+    return closure(links), groups[found[:size]], kept + len(alone)

@@ -19,6 +19,7 @@ from qhtjax.solvers.coordinates import populations, trace
 from qhtjax.solvers.counts import draw_counts, tail_sums
 from qhtjax.solvers.generator import back_action
 from qhtjax.solvers.near_identity import LARGEST_NORM
+from qhtjax.solvers.ramps import sliced_counts
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.series import Powers, expand, rank
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
@@ -78,7 +79,8 @@ class ExactMap(AbstractBinSolver):
     def build(self, bin: Bin, structure: Structure) -> AbstractBinMap:
         generator, order = bin.step(), self.order or _TRACED_ORDER
         if not structure.currents:
-            return split(generator, structure, Taylor(1, 0))
+            counts = sliced_counts(bin, structure) if bin.sliced else None
+            return split(generator, structure, Taylor(1, 0), counts=counts)
         hermite = Powers(((structure.currents, order),))
         counted = ((structure.counters, structure.max_counts),) if structure.counters else ()
         powers, size = Powers(counted + hermite.groups), structure.dimension**2

@@ -147,23 +147,24 @@ def expand(constant: Array, linear: list[Array], powers: Powers) -> Series:
         jnp.ones(len(constant), dtype),
         jnp.where(degrees > _ORDER, _ABSENT, exponents).astype(jnp.int32),
     )
-    return repeat(functools.partial(_square, powers), _balance(series), doublings)
+    return repeat(lambda half: product(powers, half, half), _balance(series), doublings)
 
 
-def _square(powers: Powers, series: Series) -> Series:
-    left, right, product = _pairs(powers)
-    whole = series.whole
-    sums = jnp.maximum(series.exponents[left] + series.exponents[right], _ABSENT)
+def product(powers: Powers, later: Series, earlier: Series) -> Series:
+    """The series of one map after another."""
+    left, right, both = _pairs(powers)
+    wholes = later.whole, earlier.whole
+    sums = jnp.maximum(later.exponents[left] + earlier.exponents[right], _ABSENT)
     # A coefficient that is zero, if only by underflow, must not set the scale of one that is not.
-    present = once((whole != 0).any((1, 2)))
-    nonzero = jnp.where(present[left] & present[right], sums, 2 * _ABSENT)
-    exponents, fallback = (jax.ops.segment_max(x, product, powers.size) for x in (nonzero, sums))
+    present = [once((whole != 0).any((1, 2))) for whole in wholes]
+    nonzero = jnp.where(present[0][left] & present[1][right], sums, 2 * _ABSENT)
+    exponents, fallback = (jax.ops.segment_max(x, both, powers.size) for x in (nonzero, sums))
     exponents = jnp.where(exponents < _ABSENT, fallback, exponents)
-    weights = power_of_two(jnp.minimum(sums - exponents[product], 30), whole.dtype)
-    terms = weights[:, None, None] * (whole[left] @ whole[right])
-    constant = NearIdentity(series.entries[0], series.keep)
-    constant = constant @ constant
-    entries = jax.ops.segment_sum(terms, product, powers.size).at[0].set(constant.entries)
+    weights = power_of_two(jnp.minimum(sums - exponents[both], 30), later.entries.dtype)
+    terms = weights[:, None, None] * (wholes[0][left] @ wholes[1][right])
+    second, first = (NearIdentity(each.entries[0], each.keep) for each in (later, earlier))
+    constant = second @ first
+    entries = jax.ops.segment_sum(terms, both, powers.size).at[0].set(constant.entries)
     return _balance(Series(entries, constant.keep, exponents))
 
 

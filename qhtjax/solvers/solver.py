@@ -15,10 +15,15 @@ TOLERANCE = 0.02  # the relative error in a rate above which a step counts as to
 
 
 class Bin(eqx.Module):
-    """The equation during one bin: `at(fraction)` gives it at that point, in units of the bin."""
+    """The equation during one bin: `at(fraction)` gives it at that point, in units of the bin.
+
+    Attributes:
+        sliced: Whether the counts of a step need finer slices. See `ramps`.
+    """
 
     at: Callable[[Any], Generator]
     varies: bool = eqx.field(static=True)
+    sliced: bool = eqx.field(static=True, default=False)
 
     def step(self, index: Any = 0, steps: int = 1) -> Generator:
         """The equation in one of several `steps`, with that as its unit of time.

@@ -15,6 +15,7 @@ from qhtjax.solvers.bin_map import AbstractBinMap, Outcome, Structure
 from qhtjax.solvers.chain import split
 from qhtjax.solvers.coordinates import to_matrix, trace
 from qhtjax.solvers.near_identity import LARGEST_NORM
+from qhtjax.solvers.ramps import sliced_counts
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
 from qhtjax.solvers.stages import TAYLOR_REACH, Taylor
 from qhtjax.solvers.substeps import Lattice, Substeps
@@ -113,6 +114,9 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
         taylor = Taylor(self.taylor_steps or 1, self._taylor_order)
 
         def step(index: Any) -> AbstractBinMap:
+            if bin.sliced:
+                counts = sliced_counts(bin, structure, index, self.steps)
+                return link(bin.step(index, self.steps), structure, taylor, counts=counts)
             return link(bin.step(index, self.steps), structure, taylor)
 
         if self.steps == 1:

@@ -9,6 +9,7 @@ from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.currents import is_strong
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.near_identity import norm
+from qhtjax.solvers.pulses import is_on
 
 
 class Survey(eqx.Module):
@@ -25,6 +26,7 @@ class Survey(eqx.Module):
         variation: The relative error of taking functions of time at the middle of each step,
             times the squared number of steps.
         links: `[to, from]`, whether the dynamics move weight straight between two levels.
+        lapses: The same, for whether they fail to. Over several bins, both may hold.
     """
 
     norm: Array
@@ -36,6 +38,7 @@ class Survey(eqx.Module):
     jump: Array
     variation: Array
     links: Array
+    lapses: Array
 
 
 def survey(generator: Generator, typical: Array | None = None) -> Survey:
@@ -48,7 +51,7 @@ def survey(generator: Generator, typical: Array | None = None) -> Survey:
     clicks = norm(generator.signals[len(measured) :].sum(0))
     error, jump = jax.vmap(lambda operator: _splitting(generator, operator, typical))(measured)
     lost = generator.flow(currents=False)
-    operators = jnp.concatenate([generator.flow().drift[None], lost.jumps])
+    amplitudes = couplings(generator)
     return Survey(
         norm=generator.flow(clicks=False).norm + clicks,
         clicks=clicks,
@@ -58,8 +61,15 @@ def survey(generator: Generator, typical: Array | None = None) -> Survey:
         error=jnp.max(error, initial=zero),
         jump=jnp.max(jump, initial=zero),
         variation=zero,
-        links=(operators != 0).any(0),
+        links=amplitudes != 0,
+        lapses=~is_on(amplitudes),
     )
+
+
+def couplings(generator: Generator) -> Array:
+    """`[to, from]`, the largest amplitude with which one step links two levels."""
+    flow = generator.flow()
+    return abs(jnp.concatenate([flow.drift[None], flow.jumps])).max(0)
 
 
 def _splitting(generator: Generator, operator: Array, typical: Array) -> tuple[Array, Array]:

@@ -170,6 +170,8 @@ class AbstractHiddenStepper(AbstractStepper):
         if offset is not None:
             step, outcome = offset.step, offset.centred(outcome)
         vector, scale = self.bring_into_range(state.vector)
+        if not len(outcome.currents) + len(outcome.counts):  # a gap keeps an `Offset`'s sum exact
+            vector, scale = state.vector, jnp.zeros_like(self.space.trace(vector))
         hold, behind = holding.note(state.hold, scale), state.behind
         if self.members is not None and hold is not None:
             vector, depths, log = absorb_by_class(step, self.members, vector, hold.depths, outcome)

@@ -21,8 +21,10 @@ from qhtjax.models.linear_form import Space
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum import planning as quantum
 from qhtjax.models.quantum.model import QuantumModel
+from qhtjax.models.quantum.offsets import needed_centring
 from qhtjax.models.quantum.stepper import QuantumStepper
-from qhtjax.models.quantum.timeline import Timeline
+from qhtjax.models.quantum.timeline import Timeline, hardest
+from qhtjax.solvers.centring import Centring
 from qhtjax.solvers.classes import Classes, find_classes
 from qhtjax.solvers.classical.transport import AbstractMotion, AbstractTransport
 from qhtjax.solvers.counts import count_limit
@@ -56,7 +58,8 @@ def plan(
     timelines = systems.transform(lambda system: _timeline(system, clock, dtype))
     found = compiled(_survey)(process, timelines, dt, clock.bins, steps)
     seen = known(found)
-    inner, outer, valid = found if seen is None else seen
+    inner, outer, valid, offset = found if seen is None else seen
+    centring = timelines.example.centring if seen is None or offset else Centring()
     status = worst(status, process.status, outer.status, valid)
     example = systems.example
     if seen is not None and not np.max(status) and isinstance(solver, Splitting):
@@ -66,7 +69,9 @@ def plan(
 
     def one(system: QuantumModel) -> QuantumStepper:
         arguments = system._equation, system.initial, clock, solver, dtype, max_counts, draws
-        return quantum.plan(*arguments, traced_basis=False, truncated=system.truncated)
+        return quantum.plan(
+            *arguments, traced_basis=False, truncated=system.truncated, centring=centring
+        )
 
     steppers = systems.transform(one)
     first = steppers.example
@@ -119,13 +124,24 @@ def _classes(process: Process, steppers: Nodes) -> tuple[Classes | None, Any]:
 
 def _timeline(system: QuantumModel, clock: Clock, dtype: np.dtype) -> Timeline:
     equation = pin_functions(system._equation).map_matrices(dense)
-    return Timeline(equation, clock if equation.varies else Clock(clock.dt, 1), dtype)
+    centring = needed_centring(equation, clock.dt, dtype)
+    return Timeline(equation, clock if equation.varies else Clock(clock.dt, 1), dtype, centring)
 
 
 def _survey(
     process: Process, timelines: Nodes, dt: Array, bins: Array, steps: int
-) -> tuple[Survey, moving.Survey, Array]:
-    """The hardest that the system is at any node, how it follows the motion, and its `Status`."""
+) -> tuple[Survey, moving.Survey, Array, Array]:
+    """The hardest that the system is at any node, how it follows the motion, and its `Status`.
+
+    Lastly, whether some operator needs its centring.
+    """
+
+    def has_offset(timeline: Timeline) -> Array:
+        def in_bin(bin: Array) -> Array:
+            centres = timeline.centring.centres(timeline.at(bin, 0.5).per_step(dt))
+            return jnp.array([(each != 0).any() for each in centres.values()], bool).any()
+
+        return hardest(timeline.clock, in_bin, 16) if any(timeline.centring) else jnp.array(False)
 
     def effects(timeline: Timeline, bin: Array) -> Array:
         """Numbers whose differences between nodes show in one bin."""
@@ -144,7 +160,8 @@ def _survey(
     values = timelines.map(lambda timeline: effects(timeline, first))
     values = jax.lax.fori_loop(first + 1, timelines.example.clock.bins.max(), widest, values)
     inner, valid = jax.tree.map(lambda leaf: leaf.max(0), timelines.map(Timeline.survey))
-    return inner, moving.survey(process, values, dt, bins, steps), valid
+    outer = moving.survey(process, values, dt, bins, steps)
+    return inner, outer, valid, timelines.map(has_offset).any()
 
 
 def _resolve(

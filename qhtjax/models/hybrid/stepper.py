@@ -1,6 +1,7 @@
 """A hybrid model prepared for one run."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,8 +24,10 @@ from qhtjax.models.quantum.equation import is_hermitian
 from qhtjax.models.quantum.structure import rotate
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
+from qhtjax.solvers.centring import Centred, Shifted, shared_offsets
 from qhtjax.solvers.classical.emission import choose_node
 from qhtjax.solvers.classical.midpoint import Midpoint
+from qhtjax.solvers.classical.offset import Offset
 from qhtjax.solvers.classical.transport import AbstractTransport
 from qhtjax.solvers.coordinates import relative_weights, rescale, trace
 from qhtjax.solvers.rows import Rows
@@ -36,10 +39,21 @@ _UNROLLED = 3  # levels
 
 
 class AtEachNode(AbstractBinMap):
-    """A quantum map for each node, on `(nodes·d², lanes)` states."""
+    """A quantum map for each node, on `(nodes·d², lanes)` states.
+
+    Attributes:
+        offsets: `(nodes, currents)`, by which each map is `Shifted`; or `None`.
+    """
 
     maps: Nodes
     dimension: int = eqx.field(static=True)
+    offsets: Array | None = None
+
+    def _map(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        def one(step: AbstractBinMap, offsets: Array | None, *each: Any) -> Any:
+            return function(step if offsets is None else Shifted(step, offsets), *each)
+
+        return self.maps.map(one, self.offsets, *arguments)
 
     def _by_node(self, state: Array) -> Array:
         return state.reshape(-1, self.dimension**2, state.shape[1])
@@ -58,7 +72,7 @@ class AtEachNode(AbstractBinMap):
             after, log = step.absorb(self._lay_out(vector), outcome)
             return rows.stack(after), log
 
-        after, logs = self.maps.map(one, self._by_node(state))
+        after, logs = self._map(one, self._by_node(state))
         weights, shift = relative_weights(logs, jax.vmap(trace)(after))
         return (after * weights[:, None]).reshape(state.shape), shift
 
@@ -66,7 +80,7 @@ class AtEachNode(AbstractBinMap):
         node = choose_node(self.masses(state), noise.uniforms[-1])
         vector = jnp.take_along_axis(self._by_node(state), node[None, None], 0)[0]
         vector = self._lay_out(rescale(vector)[0])
-        outcomes = self.maps.map(lambda step: step.draw(vector, noise))
+        outcomes = self._map(lambda step: step.draw(vector, noise))
         return jax.tree.map(lambda x: jnp.take_along_axis(x, node[None], 0)[0], outcomes)
 
     @property
@@ -93,8 +107,9 @@ class HybridStepper(AbstractHiddenStepper):
     noise: NoiseShape = eqx.field(static=True)
     most_counts: int = eqx.field(static=True)
 
-    def _midpoint(self, maps: Nodes) -> Midpoint:
-        return Midpoint(self.transport, AtEachNode(maps, self.space.levels), maps.count, self.clips)
+    def _midpoint(self, maps: Nodes, offsets: Array | None = None) -> Midpoint:
+        measurement = AtEachNode(maps, self.space.levels, offsets)
+        return Midpoint(self.transport, measurement, maps.count, self.clips)
 
     @property
     def midpoint(self) -> Midpoint | None:
@@ -114,12 +129,23 @@ class HybridStepper(AbstractHiddenStepper):
         maps = Nodes(self.systems.varying.maps, self.systems.common.maps, self.systems.count)
         if shared is not None:
             maps = Nodes(shared, jax.tree.map(lambda _: None, shared), maps.count)
+        if not isinstance(maps.example, Centred):
+            return self._joint_map(maps, None)
+        coarse, fine = maps.map(lambda each: (each.offsets, each.step.offsets))
+        common = shared_offsets(coarse)
+        offsets = ((coarse - common[None]) + fine) / math.sqrt(self.noise.substeps)
+        plain = Nodes(maps.varying.step.step, maps.common.step.step, maps.count)
+        return Offset(self._joint_map(plain, offsets), common)
+
+    def _joint_map(self, maps: Nodes, offsets: Array | None) -> AbstractBinMap:
         if self.noise.substeps == 1:
-            return self._midpoint(maps)
+            return self._midpoint(maps, offsets)
         inner, steps = maps.example, Nodes(maps.varying.step, maps.common.step, maps.count)
         if not inner.varies:
-            return Substeps(self._midpoint(steps), inner.lattice, False)
-        by_step = jax.vmap(lambda x: self._midpoint(dataclasses.replace(steps, varying=x)), 1)
+            return Substeps(self._midpoint(steps, offsets), inner.lattice, False)
+        by_step = jax.vmap(
+            lambda x: self._midpoint(dataclasses.replace(steps, varying=x), offsets), 1
+        )
         return Substeps(by_step(steps.varying), inner.lattice, True)
 
     @property

@@ -10,17 +10,20 @@ import numpy as np
 from qhtjax.models.interface import LONGEST_BLOCK, Clock
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, state_status
+from qhtjax.models.quantum.offsets import needed_centring
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
 from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.models.quantum.truncation import Truncated, leak_rates
 from qhtjax.solvers.bin_map import Structure
+from qhtjax.solvers.centring import Centring
 from qhtjax.solvers.classes import Classes, find_classes
 from qhtjax.solvers.coordinates import functional, to_coordinates
 from qhtjax.solvers.counts import count_limit, may_overflow
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.formats import dense
 from qhtjax.solvers.holding import block_length
+from qhtjax.solvers.pulses import is_pulsed
 from qhtjax.solvers.rows import Matrix
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
@@ -67,6 +70,7 @@ def plan(
     *,
     truncated: Truncated = False,
     traced_basis: bool = True,
+    centring: Centring | None = None,
 ) -> QuantumStepper:
     """See `AbstractModel.plan`. Traced leaves are taken as general; concrete ones specialise.
 
@@ -78,12 +82,14 @@ def plan(
     equation = pin_functions(equation)
     leaks = leak_rates(equation, clock, dtype, truncated)
     equation = equation.map_matrices(dense)
+    centring = centring or needed_centring(equation, clock.dt, dtype)
     powers = tuple(map(nilpotency, equation.current_operators))
     state, basis = as_density_matrix(initial), measurement_basis(equation, traced_basis)
     if basis is not None:
         equation, state = equation.map_matrices(lambda x: rotate(x, basis)), rotate(state, basis)
 
-    timeline = Timeline(equation, clock if equation.varies else Clock(clock.dt, 1), np.dtype(dtype))
+    own_clock = clock if equation.varies else Clock(clock.dt, 1)
+    timeline = Timeline(equation, own_clock, np.dtype(dtype), centring)
     concrete = is_concrete(timeline)
     with now(concrete):
         surveyed = (
@@ -138,6 +144,9 @@ def plan(
     resumed = clock.piece and equation.varies  # earlier bins may have mixed the state
     strong = survey.strong & isinstance(solver, Splitting)
     classes, block = depths(survey, structure, draws)
+    pulsed = equation.varies and not draws and is_pulsed(survey.links, survey.lapses)
+    if pulsed:
+        block = held_block(True, survey, structure.currents, structure.dimension)
     return QuantumStepper(
         timeline=timeline,
         maps=maps,
@@ -155,6 +164,7 @@ def plan(
         watch=watch,
         precision=timeline.dtype,
         leaks=None if leaks is None else leak_functional(leaks, basis),
+        pulsed=pulsed,
     )
 
 
@@ -194,7 +204,7 @@ def depths(survey: Survey, structure: Structure, draws: bool) -> tuple[Classes |
     return classes, held_block(classes, survey, structure.currents, structure.dimension)
 
 
-def held_block(classes: Classes | None, survey: Any, currents: int, levels: int) -> int:
+def held_block(classes: Any, survey: Any, currents: int, levels: int) -> int:
     """The bins between two lifts of the `classes`. `survey` bounds `signal` and `clicks`."""
     if classes is None:
         return LONGEST_BLOCK

@@ -16,8 +16,9 @@ from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import is_hermitian
 from qhtjax.models.quantum.structure import rotate
 from qhtjax.models.quantum.timeline import Timeline
-from qhtjax.solvers import coordinates, holding, rows
+from qhtjax.solvers import coordinates, holding, pulses, rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
+from qhtjax.solvers.centring import absorb_scaled
 from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.coordinates import dagger, functional, to_coordinates, to_matrix
 from qhtjax.solvers.formats import dense
@@ -41,6 +42,7 @@ class State(NamedTuple):
     visited: Array | None  # the sum of the states so far, if the step is to be judged on them
     hold: Hold | None
     leaked: Array | None = None  # see `truncation`
+    passed: Array | None = None  # the bins so far, if the classes change in time
 
     @property
     def depths(self) -> Rows | None:
@@ -120,6 +122,7 @@ class QuantumStepper(AbstractStepper):
         support: The coordinates of `initial` that may be non-zero.
         watch: Whether `review` judges the step on the states visited.
         leaks: The functional of `truncation.leak_rates`, or `None`.
+        pulsed: Whether levels are held in the classes of each block, in place of `classes`.
     """
 
     timeline: Timeline
@@ -138,6 +141,7 @@ class QuantumStepper(AbstractStepper):
     watch: bool = eqx.field(static=True)
     precision: np.dtype = eqx.field(static=True)
     leaks: Matrix | None = None
+    pulsed: bool = eqx.field(static=True, default=False)
 
     @property
     def max_counts(self) -> int:
@@ -175,9 +179,13 @@ class QuantumStepper(AbstractStepper):
     def start(self, lanes: int, memory: Memory | None = None) -> State:
         dimension = self.structure.dimension
         unrolled, held = dimension <= _UNROLLED, None
+        classes, passed = self.classes, None
+        if self.pulsed:
+            passed = jnp.zeros(lanes, jnp.int32)
+            classes = pulses.classes_for(self._couplings(passed))
         vector: Rows
         if memory is not None:
-            vector, held = recall(memory, self._frame, self.classes)
+            vector, held = recall(memory, self._frame, classes)
             vector = tuple(vector) if unrolled else vector
         elif unrolled:
             filled = {i: jnp.full(lanes, self.initial[i], self.dtype) for i in self.support}
@@ -188,8 +196,11 @@ class QuantumStepper(AbstractStepper):
         leaked = None if self.leaks is None else jnp.zeros(lanes, self.dtype)
         if memory is not None and memory.leaked is not None:
             leaked = memory.leaked.astype(self.dtype)
-        hold = Hold.start(self.classes, coordinates.populations(vector), held)
-        return State(vector, visited, hold, leaked)
+        hold = Hold.start(classes, coordinates.populations(vector), held)
+        return State(vector, visited, hold, leaked, passed)
+
+    def _couplings(self, passed: Array) -> Array:
+        return self.timeline.couplings(passed.max(), self.block, self.solver.steps)
 
     @property
     def _frame(self) -> Array:
@@ -218,7 +229,9 @@ class QuantumStepper(AbstractStepper):
         return self.timeline.build(bin, self.solver, self.structure)
 
     def prepare(self, bins: Array) -> AbstractBinMap | None:
-        return jax.vmap(self._build)(bins) if self.maps is None else None
+        if self.maps is not None:
+            return None
+        return self.timeline.build_all(bins, self.solver, self.structure)
 
     def begin_block(self, state: State) -> State:
         if self.maps is None:
@@ -231,14 +244,17 @@ class QuantumStepper(AbstractStepper):
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
         vector, scale = coordinates.rescale_exactly(state.vector)
+        if not len(outcome.currents) + len(outcome.counts):  # a gap keeps an `Offset`'s sum exact
+            vector, scale = state.vector, jnp.zeros_like(scale)
         if self.leaks is not None and state.leaked is not None:
             weight = coordinates.trace(vector)
             leaving = rows.component(self.leaks(vector), 0) / jnp.where(weight > 0, weight, 1)
             leaked = truncation.add_leak(state.leaked, leaving, self.leaks.entries)
             state = state._replace(leaked=leaked)
-        vector, log = (self.maps or shared).absorb(vector, outcome)
+        vector, log = absorb_scaled(self.maps or shared, vector, outcome, scale)
         vector, hold = rows.conform(vector, state.vector), holding.note(state.hold, scale)
-        return state._replace(vector=vector, hold=hold), scale + log
+        passed = None if state.passed is None else state.passed + 1
+        return state._replace(vector=vector, hold=hold, passed=passed), log
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         outcome = (self.maps or shared).draw(coordinates.rescale_exactly(state.vector)[0], noise)
@@ -257,11 +273,14 @@ class QuantumStepper(AbstractStepper):
         if hold is not None:
             vector = holding.saturating(vector)
             masses = coordinates.populations(vector)
-            lifts, hold, shift = holding.lift_masses(self.classes, masses, hold)
+            if state.passed is None:
+                lifts, hold, shift = holding.lift_masses(self.classes, masses, hold)
+            else:
+                lifts, hold, shift = pulses.lift_masses(self._couplings(state.passed), masses, hold)
             vector, more = coordinates.rescale(coordinates.lift(vector, lifts))
             log += shift + more
         visited = None if state.visited is None else state.visited + vector
-        return State(vector, visited, hold, state.leaked), log
+        return State(vector, visited, hold, state.leaked, state.passed), log
 
     def expose(self, state: State, edge: Array) -> Array:
         matrices = to_matrix(rows.stack(state.vector).T)

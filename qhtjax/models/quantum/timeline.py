@@ -12,12 +12,16 @@ from jax import Array
 from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import sample
 from qhtjax.models.quantum.equation import MasterEquation, generator_status
-from qhtjax.solvers.bin_map import AbstractBinMap, Structure
+from qhtjax.solvers.bin_map import AbstractBinMap, Structure, either
+from qhtjax.solvers.centring import Centring
 from qhtjax.solvers.coordinates import rescale, to_matrix
+from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.near_identity import norm
+from qhtjax.solvers.ramps import is_steep
 from qhtjax.solvers.solver import AbstractBinSolver, Bin
-from qhtjax.solvers.survey import Survey, survey
+from qhtjax.solvers.splitting import Splitting
+from qhtjax.solvers.survey import Survey, couplings, survey
 from qhtjax.tracing import compiled, complex_dtype, is_concrete, now
 
 _NODES, WEIGHTS = np.polynomial.legendre.leggauss(13)
@@ -29,6 +33,7 @@ class Timeline(eqx.Module):
     equation: MasterEquation
     clock: Clock
     dtype: np.dtype = eqx.field(static=True)
+    centring: Centring = eqx.field(static=True, default=Centring())
 
     def at(self, bin: Array, fraction: Any) -> Generator:
         time = self.clock.time(bin, fraction)
@@ -38,27 +43,59 @@ class Timeline(eqx.Module):
         """The operators, in the user's units, at the start of the bin `edge`."""
         return self.at(edge, 0.0)
 
-    def build(self, bin: Array, solver: AbstractBinSolver, structure: Structure) -> AbstractBinMap:
+    def centred(self, bin: Array, fraction: Any = 0.5) -> Generator:
+        """The operators as a solver sees them, in the units of one bin."""
+        there, middle = (self.at(bin, x).per_step(self.clock.dt) for x in (fraction, 0.5))
+        return self.centring.apply(there, middle)
+
+    def build(
+        self, bin: Array, solver: AbstractBinSolver, structure: Structure, sliced: bool = False
+    ) -> AbstractBinMap:
         def at(fraction: Any) -> Generator:
             generator = self.at(bin, fraction).per_step(self.clock.dt)
             return eqx.tree_at(lambda x: x.hamiltonian, generator, replace_fn=_hermitian_part)
 
-        return solver.build(Bin(at, self.equation.has_functions), structure)
+        varies = self.equation.has_functions
+        return self.centring.build(at, lambda at: solver.build(Bin(at, varies, sliced), structure))
+
+    def build_all(self, bins: Array, solver: AbstractBinSolver, structure: Structure) -> Any:
+        """The maps of `bins`, along a first axis. Steep ones get `ramps.sliced_counts`."""
+        maps = jax.vmap(lambda bin: self.build(bin, solver, structure))(bins)
+        plain = isinstance(solver, Splitting | ExactMap) and structure.tabulate
+        if not (plain and any(callable(x.local_oscillator) for x in self.equation.counters)):
+            return maps
+        steep = jax.vmap(lambda bin: is_steep(lambda x: self.at(bin, x)))(bins)
+
+        def refined(bin: Array, steep: Array, plain: AbstractBinMap) -> AbstractBinMap:
+            return either(steep, self.build(bin, solver, structure, sliced=True), plain)
+
+        return jax.lax.cond(steep.any(), lambda: jax.vmap(refined)(bins, steep, maps), lambda: maps)
 
     def survey(self, typical: Array | None = None) -> tuple[Survey, Array]:
         """The hardest that any bin is, and the `Status` of the operators over all bins."""
 
         def one(bin: Array) -> tuple[Survey, Array]:
             generator = jax.lax.stop_gradient(self.at(bin, 0.5))
-            return survey(generator.per_step(self.clock.dt), typical), generator_status(generator)
+            centred = self.centring.apply(generator.per_step(self.clock.dt))
+            return survey(centred, typical), generator_status(generator)
 
         if not self.equation.varies:
             return one(jnp.zeros((), jnp.int32))
         return hardest(self.clock, one, max(1, 4096 // self.equation.dimension**2))
 
+    def couplings(self, first: Array, bins: int, steps: int) -> Array:
+        """The largest `couplings` in the `steps` of each of so many `bins` from the `first`."""
+        ahead = jnp.minimum(first + jnp.arange(bins, dtype=jnp.int32), self.clock.bins - 1)
+        fractions = (jnp.arange(steps, dtype=self.clock.dt.dtype) + 0.5) / steps
+
+        def in_bin(bin: Array) -> Array:
+            return jax.vmap(lambda x: couplings(self.centred(bin, x)))(fractions)
+
+        return jax.lax.stop_gradient(jax.vmap(in_bin)(ahead)).max((0, 1))
+
     def typical_state(self, initial: Array, bins: Array) -> Array:
         """The mean state of a constant equation, averaged over a time of about `bins`."""
-        flow = self.at(jnp.zeros((), jnp.int32), 0.5).per_step(self.clock.dt).flow().matrix
+        flow = self.centred(jnp.zeros((), jnp.int32)).flow().matrix
         resolvent = jnp.eye(len(flow), dtype=self.dtype) - bins.astype(self.dtype) * flow
         return to_matrix(rescale(jnp.linalg.solve(resolvent, initial)[:, None])[0][:, 0])
 
@@ -73,7 +110,7 @@ class Timeline(eqx.Module):
 
         def operators(timeline: Timeline, bin: Array, fraction: Any) -> tuple[Array, Array]:
             """The drift and all jumps, and each counter's L + α."""
-            generator = jax.lax.stop_gradient(timeline.at(bin, fraction)).per_step(self.clock.dt)
+            generator = jax.lax.stop_gradient(timeline.centred(bin, fraction))
             flow, seen = generator.flow(clicks=False), [click.jumps for click in generator.clicks]
             every = jnp.concatenate([flow.drift[None], flow.jumps, generator.measured, *seen])
             return every, generator.displaced

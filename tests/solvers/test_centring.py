@@ -1,0 +1,113 @@
+"""Measured operators with a large multiple of the identity, in float32."""
+
+import equinox as eqx
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+import scipy.special
+
+import qhtjax as qht
+from qhtjax.operators import sigma_minus, sigma_x, sigma_y, sigma_z
+from tests.support import KEY, PLUS
+
+pytestmark = pytest.mark.usefixtures("float32")
+thorough = pytest.mark.thorough
+
+DT, BINS, OFFSET = 2.0**-6, 256, 1203.0  # the currents lie 300 times their noise from zero
+ONE = np.eye(2)
+FADING = qht.Modulated(lambda t: 1 - t / 8, sigma_z)  # whose sum with the offset has no rounding
+NOISE = np.round(np.random.default_rng(0).normal(size=(8, BINS, 2)) * 1024) / 1024 * DT**0.5
+
+
+def record(*signals, **options):
+    """The same noise for any `signals`, which float32 holds exactly if they have few bits."""
+    return qht.Record(
+        dt=DT, increments=NOISE[..., : len(signals)] + DT * np.array(signals), **options
+    )
+
+
+def rabi(omega, offset, operator=sigma_z, detector=qht.Homodyne):
+    measured = detector(operator + offset * ONE)
+    return qht.QuantumModel(hamiltonian=omega * sigma_y, initial=[1, 0], detectors=[measured])
+
+
+def hybrid(omega, offset):
+    hidden = qht.MarkovModel(rates=[[0, 0.5], [0.3, 0]], initial=[0.5, 0.5])
+    return qht.HybridModel(hidden=hidden, system=[rabi(omega, offset + x) for x in (0, 0.5)])
+
+
+def test_a_still_qubit_has_the_likelihood_ratio_of_its_gaussians():
+    def still(size):
+        return qht.QuantumModel(
+            initial=PLUS, detectors=[qht.Homodyne(size * sigma_z + OFFSET * ONE)]
+        )
+
+    def exact(size):
+        signals = np.array([-2, 2]) * size
+        logs = NOISE[..., :1].sum(1) * signals[None] - signals[None] ** 2 * DT * BINS / 2
+        return scipy.special.logsumexp(logs, 1)
+
+    found = qht.log_likelihood_ratio(still(0.5), still(1.0), record(2 * OFFSET))
+    np.testing.assert_allclose(found, exact(1.0) - exact(0.5), atol=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("build", "options"),
+    [
+        pytest.param(hybrid, {}, marks=pytest.mark.slow),
+        pytest.param(hybrid, {"solver": qht.Splitting(substeps=2)}, marks=thorough),
+        pytest.param(hybrid, {"gaps": np.arange(BINS) % 7 == 3}, marks=thorough),
+        pytest.param(rabi, {"gaps": np.arange(BINS) % 7 == 3}, marks=thorough),
+        pytest.param(rabi, {"solver": qht.Splitting(substeps=2)}, marks=thorough),
+        pytest.param(rabi, {"solver": qht.ExactMap()}, marks=thorough),
+        pytest.param(rabi, {"traced": True}, marks=thorough),
+        pytest.param(lambda *x: rabi(*x, sigma_x), {}, marks=thorough),
+        pytest.param(lambda w, x: rabi(w, x, FADING), {}, marks=thorough),
+    ],
+)
+def test_a_common_offset_changes_no_likelihood_ratio(build, options):
+    def ratio(offset):
+        run = qht.log_likelihood_ratio
+        run = eqx.filter_jit(run) if options.get("traced") else run
+        seen = record(2 * offset, gaps=options.get("gaps"))
+        return run(build(1.0, offset), build(2.0, offset), seen, solver=options.get("solver"))
+
+    np.testing.assert_allclose(ratio(OFFSET), ratio(0.0), atol=2e-3)
+
+
+@thorough
+def test_the_offset_of_a_lowering_operator_is_a_drive():
+    """Heterodyne detection of `σ₋ + c` drives the atom by `i(c*σ₋ - cσ₊)/2`."""
+    c = 100 + 60j
+    push = 0.5j * (np.conj(c) * sigma_minus - c * sigma_minus.T)
+
+    def atom(omega, c, push):
+        detectors = [qht.Heterodyne(sigma_minus + c * ONE, efficiency=0.5)]
+        return qht.QuantumModel(
+            hamiltonian=omega * sigma_y - push, initial=PLUS, detectors=detectors
+        )
+
+    found = qht.log_likelihood_ratio(atom(1, c, push), atom(2, c, push), record(100, 60))
+    expected = qht.log_likelihood_ratio(atom(1, 0, 0), atom(2, 0, 0), record(0, 0))
+    np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+@thorough
+@pytest.mark.parametrize("build", [rabi, hybrid])
+def test_drawn_currents_keep_the_offset(build):
+    options = {"key": KEY, "dt": DT, "duration": 32 * DT, "trajectories": 8}
+    far, near = (qht.simulate(build(1.0, x), **options).record.increments for x in (OFFSET, 0.0))
+    np.testing.assert_allclose(far - 2 * OFFSET * DT, near, atol=1e-4)
+
+
+@thorough
+def test_the_derivative_by_the_offset_is_that_without_it():
+    def slope(offset):
+        def ratio(x):
+            pair = rabi(1.0, offset), rabi(x[0], offset + x[1])
+            return qht.log_likelihood_ratio(*pair, record(2 * offset)).sum()
+
+        return jax.grad(ratio)(jnp.array([2.0, 0.25]))
+
+    np.testing.assert_allclose(slope(OFFSET), slope(0.0), rtol=2e-3)
