@@ -117,8 +117,9 @@ _MESSAGES = {
         "smoothed state. Enable float64, and check that the model fits the record."
     ),
     Status.LOST_LEVEL: (
-        "The record revives a level of a decay ladder that it had pushed below the range of a "
-        "float. Enable float64 or use a `qht.MarkovModel`, and check that the model fits."
+        "The record revives a level that it had pushed below the range of a float, on a decay "
+        "ladder or in the faint tail of a pulse. Enable float64, end the pulse with exact zeros or "
+        "use a `qht.MarkovModel`, and check that the model fits."
     ),
     Status.NO_FINITE_ENSEMBLE: (
         '`method="ensemble"` needs constant unobserved counters that reset the state (for long '

@@ -37,25 +37,27 @@ def hybrid(omega, offset):
     return qht.HybridModel(hidden=hidden, system=[rabi(omega, offset + x) for x in (0, 0.5)])
 
 
+def two_gaussians(size):
+    """ln L of `NOISE`, up to a constant, for the signals ±2·`size` with equal chances."""
+    signals = np.array([-2, 2]) * size
+    logs = NOISE[..., :1].sum(1) * signals[None] - signals[None] ** 2 * DT * BINS / 2
+    return scipy.special.logsumexp(logs, 1)
+
+
 def test_a_still_qubit_has_the_likelihood_ratio_of_its_gaussians():
     def still(size):
         return qht.QuantumModel(
             initial=PLUS, detectors=[qht.Homodyne(size * sigma_z + OFFSET * ONE)]
         )
 
-    def exact(size):
-        signals = np.array([-2, 2]) * size
-        logs = NOISE[..., :1].sum(1) * signals[None] - signals[None] ** 2 * DT * BINS / 2
-        return scipy.special.logsumexp(logs, 1)
-
     found = qht.log_likelihood_ratio(still(0.5), still(1.0), record(2 * OFFSET))
-    np.testing.assert_allclose(found, exact(1.0) - exact(0.5), atol=1e-3)
+    np.testing.assert_allclose(found, two_gaussians(1.0) - two_gaussians(0.5), atol=1e-3)
 
 
 @pytest.mark.parametrize(
     ("build", "options"),
     [
-        pytest.param(hybrid, {}, marks=pytest.mark.slow),
+        pytest.param(hybrid, {}, marks=thorough),
         pytest.param(hybrid, {"solver": qht.Splitting(substeps=2)}, marks=thorough),
         pytest.param(hybrid, {"gaps": np.arange(BINS) % 7 == 3}, marks=thorough),
         pytest.param(rabi, {"gaps": np.arange(BINS) % 7 == 3}, marks=thorough),
@@ -111,3 +113,21 @@ def test_the_derivative_by_the_offset_is_that_without_it():
         return jax.grad(ratio)(jnp.array([2.0, 0.25]))
 
     np.testing.assert_allclose(slope(OFFSET), slope(0.0), rtol=2e-3)
+
+
+def many_levels(levels, size, offset):
+    operator = np.diag(size * (-1.0) ** np.arange(levels) + offset)
+    initial = np.full(levels, levels**-0.5)
+    return qht.QuantumModel(initial=initial, detectors=[qht.Homodyne(operator)], truncated=False)
+
+
+@thorough
+def test_a_sparse_system_keeps_its_digits():
+    pair = (many_levels(8, size, OFFSET) for size in (0.5, 1.0))
+    found = qht.log_likelihood_ratio(*pair, record(2 * OFFSET))
+    np.testing.assert_allclose(found, two_gaussians(1.0) - two_gaussians(0.5), atol=1e-3)
+
+
+def test_kets_refuse_an_offset():
+    with pytest.raises(ValueError, match="multiple of the identity"):
+        qht.log_likelihood(many_levels(80, 1.0, OFFSET), record(2 * OFFSET))

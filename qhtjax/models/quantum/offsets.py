@@ -3,12 +3,17 @@
 import math
 from typing import Any
 
+import jax
 import numpy as np
 
+from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import terms
 from qhtjax.models.quantum.equation import MasterEquation
+from qhtjax.models.quantum.timeline import envelope
 from qhtjax.solvers.centring import LEAST_CENTRE, Centring
 from qhtjax.tracing import is_concrete
+
+_MOST_UNCENTRED = 8.0  # in the units of one bin; it costs float32 about 2e-5 nats a bin
 
 
 def needed_centring(equation: MasterEquation, dt: Any, dtype: Any) -> Centring:
@@ -31,3 +36,26 @@ def needed_centring(equation: MasterEquation, dt: Any, dtype: Any) -> Centring:
 
     kinds = equation.dissipators, equation.current_operators
     return Centring(*(any(map(may_need, operators)) for operators in kinds))
+
+
+def loses_digits(equation: MasterEquation, clock: Clock, dtype: Any) -> bool:
+    """Whether a sparse operator behind a current is known to be too far off centre for `dtype`."""
+
+    def excess(part: Any) -> float:
+        """By how much the mean of a term's matrix exceeds its spread."""
+        matrix = jax.device_get(part.operator)
+        diagonal = np.asarray(matrix.diagonal)
+        spreads = np.asarray(matrix.column_sums) - abs(diagonal) + abs(diagonal - diagonal.mean())
+        return float(abs(diagonal.mean()) - spreads.max())
+
+    parts = [x for each in equation.current_operators for x in terms(each)]
+    if dtype != np.float32 or not any(is_concrete(x.operator) and excess(x) > 0 for x in parts):
+        return False
+    sums = map(terms, envelope(equation, clock, dtype).current_operators)
+    sizes = (
+        sum(excess(x) * abs(np.asarray(x.coefficient)) for x in each)
+        * np.sqrt(np.asarray(clock.dt))
+        for each in sums
+        if is_concrete(each, clock.dt)
+    )
+    return any(size > _MOST_UNCENTRED for size in sizes)

@@ -19,6 +19,7 @@ from qhtjax.models.quantum.large import planning as large
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.structure import commute, is_reducible, is_understood, matrices
 from qhtjax.models.quantum.large.timeline import is_known
+from qhtjax.models.quantum.offsets import loses_digits
 from qhtjax.models.quantum.planning import TABULATED, Request
 from qhtjax.models.quantum.stepper import KetMemory, Memory
 from qhtjax.models.quantum.truncation import Truncated
@@ -117,6 +118,12 @@ def plan_kets(
             "`dt`, or give `initial` as a density matrix."
         )
     request = _request(equation, initial, clock, solver, dtype, max_counts, draws, truncated, alone)
+    if loses_digits(request.equation, clock, dtype):
+        raise ValueError(
+            "A measured operator holds a large multiple of the identity, which costs a run on kets "
+            "its digits in float32. Subtract that from the operator and the record, enable "
+            "float64, or give `initial` as a density matrix."
+        )
     return large.plan(request, kets=True, shows_kets=True)
 
 
@@ -139,6 +146,8 @@ def _plan_sparse(request: Request) -> LargeStepper | None:
     table = dimension <= TABULATED and not equation.varies
     parts = [part for operator in equation.operators for part in matrices(operator)]
     if not all(is_understood(each.operator) for each in equation.current_detectors):
+        return None
+    if loses_digits(equation, request.clock, request.dtype):
         return None
     if not kets and any(isinstance(part, Dense) for part in parts):
         return None
