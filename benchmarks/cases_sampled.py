@@ -80,10 +80,12 @@ def confusion_matrix(s: Setting) -> Job:
 def sequential_errors(s: Setting) -> Job:
     def check(found: qht.SequentialErrors) -> None:
         """Wald's bound."""
-        between(found.miss.value, 0, np.exp(-1) + 2 / s.records**0.5)
+        between(found.miss.value, 0, np.exp(-0.2) + 2 / s.records**0.5)
         between(found.undecided.value, 0, 1 - 0.5 / s.records)
 
-    run = functools.partial(qht.sequential_errors, *s.pair, log_thresholds=(-1, 1), **s.sampling)
+    run = functools.partial(
+        qht.sequential_errors, *s.pair, log_thresholds=(-0.2, 0.2), **s.sampling
+    )
     return _sampled(s, run, check)
 
 
