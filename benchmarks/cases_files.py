@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-import scipy.stats
+import scipy.special
 from kinds import NULL, TRUE
 from setting import CHECKED, Job, Setting, between, close, near_mean
 from timing import require
@@ -75,7 +75,7 @@ def learn_readout(s: Setting) -> Job:
     shots[labels == 1] += 3 / length**0.5
 
     def check(found: np.ndarray) -> None:
-        near_mean(scipy.stats.norm.sf(1.5), 0.004, 1.0 * (np.asarray(found) != labels))
+        near_mean(scipy.special.ndtr(-1.5), 0.004, 1.0 * (np.asarray(found) != labels))
 
     def run() -> np.ndarray:
         return qht.learn_readout(shots, labels, progress=False).classify(shots)

@@ -84,7 +84,17 @@ def test_bias_by_quadrature_is_that_of_sampling(load, normalize):
 
 
 @pytest.mark.slow
-def test_the_command_checks_both_tables():
+def test_both_tables_pass_their_checks(load, monkeypatch, capsys, defaults):
+    """In this process, whose precision the survey must leave as it is."""
+    speed = load("speed")
+    monkeypatch.setattr(speed, "apart", lambda function, *arguments, **_: function(*arguments))
+    assert speed.main(["--tiny", "--precision", "float64", "long-record", "read_record"]) == 0
+    printed = capsys.readouterr().out
+    assert "qutip" in printed and "`read_record small float64`" in printed
+
+
+@pytest.mark.thorough
+def test_the_command_runs_in_processes():
     names = ["long-record", "rebin"]
     command = [sys.executable, FOLDER / "speed.py", "--tiny", *names]
     settings = os.environ | {"PYTHONPATH": str(FOLDER.parent)}
