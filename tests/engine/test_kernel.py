@@ -157,8 +157,8 @@ def test_a_tilted_stride_is_one_kernel(name, emulated_kernel):
         found = eqx.filter_jit(fused_stride)(*inputs)
         expected = eqx.filter_jit(run_stride)(*inputs, False)
         jax.tree.map(lambda a, b: close(a, b, True), found, expected)
+        assert first or len(emulated_kernel) == 1
         states = expected[0]
-    assert len(emulated_kernel) == 1
     assert np.std(expected[1]) > 0.01
 
 

@@ -38,7 +38,7 @@ def _broadcast(x: np.ndarray, shape: Any, broadcast_dimensions: Any, **_: Any) -
     return np.broadcast_to(x.reshape([sizes.get(axis, 1) for axis in range(len(shape))]), shape)
 
 
-def _slice(x: np.ndarray, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
+def _slice(x: Any, start_indices: Any, limit_indices: Any, strides: Any) -> np.ndarray:
     return x[(*map(slice, start_indices, limit_indices, strides or [1] * x.ndim), ...)]
 
 
@@ -79,7 +79,7 @@ MOVES: dict[str, Callable[..., Any]] = {
 
 def along(function: Callable[[list], Number], x: np.ndarray, axes: Sequence[int]) -> np.ndarray:
     """`function` of the entries along `axes`, for each index of the other axes."""
-    moved = np.moveaxis(x, axes, range(-len(axes), 0))
+    moved: Any = np.moveaxis(x, axes, range(-len(axes), 0))
     return filled(moved.shape[: x.ndim - len(axes)], lambda at: function([*moved[*at, ...].flat]))
 
 
@@ -99,7 +99,7 @@ def best_index(do: Arithmetic, beats: str, dtype: Any, entries: list) -> Number:
     return index
 
 
-def dot(do: Arithmetic, left: np.ndarray, right: np.ndarray, axes: Any, zero: Number) -> np.ndarray:
+def dot(do: Arithmetic, left: Any, right: Any, axes: Any, zero: Number) -> np.ndarray:
     """`lax.dot_general`."""
     summed, batch = axes
     left, right = (

@@ -123,14 +123,11 @@ OPERATIONS: dict[str, Callable[..., Array]] = {
     "convert": lax.convert_element_type,
     "bitcast": lax.bitcast_convert_type,
 }
-_EXACT = {
-    "sqrt": np.sqrt,
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "select": np.where,
+# For known numbers, these need no compilation.
+_IN_NUMPY: dict[str, Callable[..., Any]] = {
+    **{"sqrt": np.sqrt, "add": np.add, "sub": np.subtract, "mul": np.multiply, "select": np.where},
+    **{"eq": np.equal, "lt": np.less, "gt": np.greater, "max": np.maximum, "min": np.minimum},
 }
-_EXACT |= {"eq": np.equal, "lt": np.less, "gt": np.greater, "max": np.maximum, "min": np.minimum}
 _NEUTRAL = {"add": 0, "mul": 1, "or": 0}
 
 
@@ -162,7 +159,7 @@ class Arithmetic:
             return self._complex(name, *operands)
         if all(map(_is_static, operands)):
             with jax.core.eval_context(), np.errstate(all="ignore"):
-                return np.asarray(_EXACT.get(name, OPERATIONS[name])(*operands))[()]
+                return np.asarray(_IN_NUMPY.get(name, OPERATIONS[name])(*operands))[()]
         for known, other in (operands, operands[::-1]) if len(operands) == 2 else ():
             if is_known(known) and known == _NEUTRAL.get(name):
                 return other

@@ -49,7 +49,7 @@ class Program:
 
         def read(var: Any) -> Any:
             if isinstance(var, Literal):
-                return known(np.asarray(var.val, var.aval.dtype))
+                return known(np.asarray(var.val, var.aval.dtype))  # type: ignore[attr-defined]
             return values[var]
 
         for equation in jaxpr.eqns:

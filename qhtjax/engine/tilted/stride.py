@@ -70,7 +70,7 @@ def fused_stride(
     """`run_stride` as one call of the GPU kernel, which has no derivative."""
     steppers = tuple(prepared(each, first, stop, each.longest_block) for each in steppers)
 
-    def run(_: Array, lane: tuple) -> tuple[tuple, Array]:
+    def run(_: Array, lane: tuple[tuple, Words, Array]) -> tuple[tuple, Array]:
         states, evidence, _scores = run_stride(steppers, *lane, first, stop, False)
         return (states, *lane[1:]), evidence
 
