@@ -4,6 +4,8 @@ If a lane follows h1 with the chance a, its bins have the density `(1 - a)p₀ +
 know their own term, so any model can be tilted, and no weight grows by more than `1/min(a, 1 - a)`.
 """
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jax import Array
@@ -70,12 +72,13 @@ def fused_stride(
     """`run_stride` as one call of the GPU kernel, which has no derivative."""
     steppers = tuple(prepared(each, first, stop, each.longest_block) for each in steppers)
 
-    def run(_: Array, lane: tuple[tuple, Words, Array]) -> tuple[tuple, Array]:
-        states, evidence, _scores = run_stride(steppers, *lane, first, stop, False)
-        return (states, *lane[1:]), evidence
+    def run(_: Array, lane: Any) -> tuple[Any, Array]:
+        states, keys, shares = lane
+        states, evidence = run_stride(steppers, states, keys, shares, first, stop, False)[:2]
+        return (states, keys, shares), evidence
 
-    (states, *_), evidence = scan_lanes(run, (states, keys, shares), 1)
-    return states, evidence[0], None
+    after, evidence = scan_lanes(run, (states, keys, shares), 1)
+    return after[0], evidence[0], None
 
 
 def log_weights(evidence: Array, shares: Array) -> Array:
