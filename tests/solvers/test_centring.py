@@ -107,7 +107,8 @@ def test_drawn_currents_keep_the_offset(build):
 def test_the_derivative_by_the_offset_is_that_without_it():
     def slope(offset):
         def ratio(x):
-            pair = rabi(1.0, offset), rabi(x[0], offset + x[1])
+            with jax.numpy_dtype_promotion("standard"):
+                pair = rabi(1.0, offset), rabi(x[0], offset + x[1])
             return qht.log_likelihood_ratio(*pair, record(2 * offset)).sum()
 
         return jax.grad(ratio)(jnp.array([2.0, 0.25]))
