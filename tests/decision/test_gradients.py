@@ -76,7 +76,7 @@ def test_errors_of_constant_signals_with_the_boundary_term(sampler, point, scatt
     point, slopes = jnp.array(point), slopes_of_constant_signals(sampler)
     expected = jax.jacfwd(exact)(point)
     scale = abs(expected)[:, :2].max(1, keepdims=True)  # by the signals
-    scale = np.maximum(scale, abs(expected))
+    scale = np.maximum(np.where(scale > 0, scale, 1), abs(expected))
     found = np.array([slopes(point, key) / scale for key in KEYS])
     assert_mean(found, expected / scale, sigmas=4.5, bias=0.005)  # the window's width
     assert found.std(0).max() < scatter
