@@ -83,7 +83,9 @@ class _Parser(argparse.ArgumentParser):
 
 def _parser(chosen: scenario.Scenario | None = None) -> argparse.ArgumentParser:
     parser = _Parser(
-        prog="qhtjax", description="Test hypotheses about a continuously measured quantum system."
+        prog="qhtjax",
+        description="Test hypotheses about a continuously measured quantum system.",
+        epilog="Try `qhtjax errors rabi-frequency`. `qhtjax COMMAND --help` lists the scenarios.",
     )
     parser.add_argument("--version", action="version", version=importlib.metadata.version("qhtjax"))
     commands = parser.add_subparsers(dest="command", required=True)

@@ -29,7 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
     add("--dt", type=float, help="the bin width in the model's unit of time; outcomes need none")
     shared.add_reading(parser)
     shared.add_priors(parser)
-    add("--costs", type=float, nargs=2, metavar=("FALSE_ALARM", "MISS"), help="(default: 1 1)")
+    errors = "FALSE_ALARM", "MISS"
+    add("--costs", type=float, nargs=2, metavar=errors, help="of the two errors (default: 1 1)")
     add("--log-threshold", type=float, help="decide for h1 from this ln Λ, not by Bayes's rule")
     add("--fit-level", type=float, default=0.01, help="the p-value of a misfit (default: 0.01)")
     add_vary(parser)

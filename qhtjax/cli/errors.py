@@ -28,7 +28,12 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
     )
     rule("--false-alarm", type=float, help="find the threshold for this rate, by tilting")
     add("--no-bounds", action="store_true", help="leave out exact values, bounds and the limit")
-    add("--backend", choices=["auto", "xla", "kernel"], default="auto")
+    add(
+        "--backend",
+        choices=["auto", "xla", "kernel"],
+        default="auto",
+        help="kernel is the fused GPU kernel (default: auto, which is xla)",
+    )
     add(
         "--checkpoint",
         type=Path,

@@ -49,7 +49,7 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
         default=[],
         help="also fit these for each current, on top of any calibration given",
     )
-    add("--max-iterations", type=int, default=500, metavar="N", help="(default: 500)")
+    add("--max-iterations", type=int, default=500, metavar="N", help="of the search (default: 500)")
     add("--fit-level", type=float, default=0.01, help="the p-value of a misfit (default: 0.01)")
     shared.add_reading(parser)
 

@@ -17,7 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser, scenario: Scenario | None) ->
     add(
         "--method",
         choices=["direct", "tilted", "exact"],
-        help="(default: exact for Gaussian models, else direct)",
+        help="how to find the errors (default: exact for Gaussian models, else direct)",
     )
     shared.add_priors(parser)
     shared.add_sampling(parser, scenario, duration="the longest time to consider", stretch=10)

@@ -61,8 +61,8 @@ def add_reading(parser: argparse.ArgumentParser) -> None:
     formula = "raw = offset + gain·exp(i·rotation)·(signal + noise), for all currents or for each"
     add = parser.add_argument_group("calibration", formula).add_argument
     numbers: dict[str, Any] = {"type": float, "nargs": "+", "metavar": "X"}
-    add("--gain", **numbers, help="(default: 1)")
-    add("--offset", **numbers, help="(default: 0)")
+    add("--gain", **numbers, help="raw units for a unit of signal (default: 1)")
+    add("--offset", **numbers, help="the raw value at zero signal (default: 0)")
     add("--noise-density", **numbers, help="two-sided, in units of the signal (default: 1)")
     add("--iq-rotation", **numbers, help="in radians (default: 0)")
     add(
