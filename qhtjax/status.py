@@ -89,9 +89,8 @@ _MESSAGES = {
         "record, or give the counters a `dark_rate`."
     ),
     Status.EDGE_DERIVATIVE: (
-        "Sampled records cannot give the derivative by a current's `efficiency` at 0, nor tilted "
-        "ones by a counter's `efficiency`, `dark_rate` or `click_rates` at 0. Hold that setting "
-        "fixed, or start above 0."
+        "Tilted records cannot give the derivative by a counter's `efficiency`, `dark_rate` or "
+        "`click_rates` at 0. Hold that setting fixed, or start above 0."
     ),
     Status.STRONG_DERIVATIVE: (
         "A derivative through this simulation would be wrong: one bin measures so strongly that "

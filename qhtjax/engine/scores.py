@@ -21,7 +21,7 @@ from qhtjax.engine.hosts import shared_chunks
 from qhtjax.engine.loop import AbstractProposal, Draw, Schedule, Steppers
 from qhtjax.engine.noise import Count, Words
 from qhtjax.engine.scans import KEPT, counted_scan, recomputed
-from qhtjax.engine.tuning import call, on_host, staged_call
+from qhtjax.engine.tuning import call, on_host
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.tracing import held
 
@@ -105,7 +105,7 @@ def fold_tiles(
 
     if not on_host(inputs):
         whole = Layout(layout.tile, -(-count // layout.tile))
-        return staged_call(arguments(0, whole), function=_fold)
+        return call(_fold, *arguments(0, whole))
 
     def widen(leaf: Any) -> Any:
         wide = np.promote_types(leaf.dtype, np.float64) if eqx.is_inexact_array(leaf) else None

@@ -46,10 +46,6 @@ def call(function: Callable[..., T], *args: Any) -> T:
     return jitted(*args, tuned)
 
 
-def staged_call(args: tuple, *, function: Callable[..., T]) -> T:
-    return call(function, *args)
-
-
 @eqx.filter_custom_jvp
 def _staged(args: tuple, *, function: Callable[..., T]) -> T:
     return compiled(function)(*args, True)

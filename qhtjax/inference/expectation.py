@@ -105,7 +105,7 @@ def expectation(
     confidence = check_confidence(confidence)
     count = check_trajectories(trajectories, least=2)
     clock = Clock.covering(duration, dt)
-    steppers, planned = plan_all([model], clock, solver=solver, throw=throw, draws=True)
+    steppers, planned = plan_all([model], clock, solver=solver, throw=throw, alone=count)
     saves = schedule_for(clock, save_every)
     example = _example(model, steppers[0], readout_of(steppers[0], observables), saves)
     summand = Lifted.of(_on_parts(function, model, clock, saves, steppers[0].dtype), example)

@@ -193,17 +193,12 @@ class AbstractStepper(eqx.Module):
         return False
 
     @property
-    def rows_by_bin(self) -> Array | None:
-        """For the GPU kernel: the table in which `prepare` looks bins up, whose last row lasts."""
-        return None
-
-    @property
     def shallow(self) -> bool:
         """Whether a step is elementwise, and short enough to compile as one CPU routine."""
         return self.elementwise() is not None
 
     def elementwise(self) -> Self | None:
-        """A copy for the GPU kernel, whose steps are elementwise and leaves all real; or `None`."""
+        """A copy that only steps, if it does so elementwise and with real leaves; or `None`."""
         return None
 
     def linear_form(self) -> AbstractLinearForm | None:

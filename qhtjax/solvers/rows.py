@@ -4,7 +4,7 @@
 
 - stacked: an array of shape `(size, lanes)`, on which a matrix acts by one product;
 - unrolled: a tuple of `(lanes,)` arrays, with `None` for a component that is always zero. Every
-  operation is then elementwise, which XLA vectorises best and the GPU kernel requires.
+  operation is then elementwise, which XLA vectorises best.
 
 Code written against this module runs on both.
 """

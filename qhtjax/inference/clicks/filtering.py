@@ -14,6 +14,7 @@ from qhtjax.engine.tuning import on_host
 from qhtjax.inference.clicks.events import Timeline
 from qhtjax.inference.clicks.following import at, follow
 from qhtjax.inference.clicks.widening import in_float64
+from qhtjax.inference.reports import if_any
 from qhtjax.models.counting import Counting, apply, check_counting
 from qhtjax.models.interface import AbstractModel, check_models
 from qhtjax.models.mixture.model import MixtureModel
@@ -67,7 +68,7 @@ def replay_tags(
     ends_only = places is None
     if ends_only:
         places = array_module(timeline.end).concatenate([0 * timeline.end, timeline.end], 1)
-    observables = observables if observables is not None and len(observables) else None
+    observables = if_any(observables)
     request = Request(
         None if ends_only else places, ("after",), states, observables, None, progress
     )

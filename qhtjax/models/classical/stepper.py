@@ -65,6 +65,10 @@ class ClassicalStepper(AbstractHiddenStepper):
         return len(self.initial)
 
     @property
+    def forgets(self) -> bool:
+        return self.classes is None and self.guard.idle
+
+    @property
     def shallow(self) -> bool:
         return self.space.unrolled and self.guard.idle and self.maps.elementwise
 

@@ -323,7 +323,7 @@ class QuantumStepper(AbstractStepper):
     def elementwise(self) -> "QuantumStepper | None":
         if self.structure.dimension > _UNROLLED or self.maps is None or not self.maps.elementwise:
             return None
-        if self.leaks is not None:  # the kernel reviews nothing
+        if self.leaks is not None:
             return None
         unused: dict[str, Any] = dict.fromkeys(("timeline", "basis", "status", "strong"))
         return dataclasses.replace(self, **unused)
