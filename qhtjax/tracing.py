@@ -174,6 +174,32 @@ def stored(value: Array) -> Array:
     return value / jax.lax.optimization_barrier(np.ones((), value.dtype))
 
 
+def apart(function: Callable[..., T], *operands: Any) -> T:
+    """`function(*operands)`, for which XLA stores the operands and does not compute them afresh."""
+    if _inside_kernel.get():
+        return function(*operands)
+    if not on_cpu() or jax.__version_info__ >= (0, 12):
+        return function(*jax.lax.optimization_barrier(operands))
+
+    # Earlier releases fuse across the barrier on a CPU, but not into a branch.
+    def never(*_: Any) -> T:
+        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *operands))
+
+    return jax.lax.cond(jax.lax.optimization_barrier(False), never, function, *operands)
+
+
+def side_by_side(first: Array, second: Array) -> Array:
+    """`jnp.stack([first, second], 1)`, for which the work that the two share is done once.
+
+    A loop of XLA's has one output on a CPU, but a complex one holds two numbers.
+    """
+    if _inside_kernel.get() or not on_cpu():
+        return jnp.stack([first, second], 1)
+    odd = np.array([False, True]).reshape(1, 2, *[1] * (first.ndim - 1))
+    both = jax.lax.optimization_barrier(jax.lax.complex(first, second))
+    return apart(lambda both: jnp.where(odd, both.imag[:, None], both.real[:, None]), both)
+
+
 def with_tangent(function: Callable[[Any], T], tangent: Callable[[Any], T], value: Any) -> T:
     """`function(value)`, with the derivative that `tangent` makes of the input's."""
     if _inside_kernel.get():

@@ -53,7 +53,9 @@ def lay_out(
     footprint = sum(stepper.footprint for stepper in steppers)
     if on_cpu():
         widest = 4096 if any(stepper.varies for stepper in steppers) else 512
-        tile, work = min(widest, 2**17 // footprint, 2**24 // max(kept, 1)), 2**29
+        fitting, most = min(widest, 2**17 // footprint), min(2**24 // max(kept, 1), chunk or 2**24)
+        tile = min(most, *(stepper.tile(fitting, min(most, count)) for stepper in steppers))
+        work = 2**29
     else:
         tile, work = 2**27 // (8 * footprint + kept), 2**37
     tile = min(tile, chunk or tile)

@@ -15,7 +15,7 @@ from jax import Array
 from qhtjax.models.interface import NoiseShape
 from qhtjax.solvers.bin_map import Noise
 from qhtjax.status import python_integer
-from qhtjax.tracing import once, sqrt
+from qhtjax.tracing import once, side_by_side, sqrt
 
 Words = tuple[Array, Array]
 
@@ -138,7 +138,7 @@ def block_noise(
     )
 
     def interleave(*both: Array) -> Array:
-        bins = jnp.stack(both, 1).reshape(-1, *both[0].shape[1 + (shape.substeps == 1) :])
+        bins = side_by_side(*both).reshape(-1, *both[0].shape[1 + (shape.substeps == 1) :])
         return bins if even else jax.lax.dynamic_slice_in_dim(bins, first % 2, length)
 
     return jax.tree.map(interleave, *halves)

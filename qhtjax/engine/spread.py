@@ -15,7 +15,7 @@ from jax import Array
 from qhtjax.models.interface import AbstractStepper
 from qhtjax.solvers import rows
 from qhtjax.solvers.rows import Matrix, Rows
-from qhtjax.tracing import held, stored
+from qhtjax.tracing import stored
 
 _FEWEST_LANES = 16
 _MOST_ENTRIES = 160  # beyond which the copies take too long to compile
@@ -33,40 +33,21 @@ class _Spread(eqx.Module):
 
 @eqx.filter_custom_jvp
 def _product(matrix: Matrix, copies: Any, vectors: Rows) -> Rows:
-    return matrix(vectors)
+    return rows.each(stored, matrix(vectors))
 
 
 @_product.def_jvp
 def _product_jvp(primals: tuple, tangents: tuple) -> tuple[Rows, Rows]:
-    matrix, copies, vectors = primals
-
-    def product(copies: Any, vectors: Rows) -> Rows:
-        entries: Any = _Entries(matrix.entries, copies)
-        return rows.each(stored, Matrix(entries, matrix.keep, matrix.pattern)(vectors))
-
-    return eqx.filter_jvp(product, (copies, vectors), tangents[1:])
-
-
-class _Entries(eqx.Module):
-    """Stands for the entries of a `Matrix`, of which elementwise steps take one at a time."""
-
-    values: Array
-    copies: dict[tuple[int, int], Array]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return self.values.shape
-
-    def __getitem__(self, index: Any) -> Array:
-        return _tied(self.values[index], self.copies[index])
-
-
-@jax.custom_jvp
-def _tied(value: Array, copies: Array) -> Array:
-    return jnp.broadcast_to(value, copies.shape)
-
-
-_tied.defjvp(lambda primals, tangents: (_tied(*primals), tangents[1]))
+    """The change of `matrix` comes in through its copies alone."""
+    (matrix, _, vectors), (_, copies, changes) = primals, tangents
+    after = _product(*primals)
+    moved = matrix(changes)
+    for (row, column), change in copies.items():
+        used = matrix.pattern is None or column in matrix.pattern[row]
+        if used and change is not None and vectors[column] is not None:
+            term = change * vectors[column]
+            moved = rows.add(moved, tuple(term if k == row else None for k in range(len(after))))
+    return after, rows.each(stored, moved)
 
 
 def spread(stepper: AbstractStepper, lanes: int) -> AbstractStepper:
@@ -79,6 +60,6 @@ def spread(stepper: AbstractStepper, lanes: int) -> AbstractStepper:
         if not isinstance(node, Matrix):
             return node
         indices = np.ndindex(*node.entries.shape)
-        return _Spread(held(node), {at: jnp.full(lanes, node.entries[at]) for at in indices})
+        return _Spread(node, {at: jnp.full(lanes, node.entries[at]) for at in indices})
 
     return jax.tree.map(copy, stepping, is_leaf=lambda node: isinstance(node, Matrix))

@@ -172,6 +172,10 @@ class AbstractStepper(eqx.Module):
     def footprint(self) -> int:
         """About how many numbers one lane needs during a step."""
 
+    def tile(self, fitting: int, most: int) -> int:
+        """How many lanes, of at `most` so many, a CPU steps best. `fitting` ones fit its cache."""
+        return fitting
+
     @property
     @abc.abstractmethod
     def state_size(self) -> int:

@@ -39,12 +39,13 @@ from qhtjax.solvers.near_identity import (
 )
 from qhtjax.solvers.rows import Matrix, Rows, across, down, each
 from qhtjax.solvers.stages import FULL_REACH, TAYLOR_REACH, AbstractStage, ConjugationStage, Taylor
-from qhtjax.tracing import once, sqrt
+from qhtjax.tracing import apart, once, sqrt
 
 _STRONG = 0.4  # the squared range of a normal operator's signal above which a bin is not Gaussian
 _JUMP_TERMS = 40  # of exp(ρ ↦ LρL†), whose terms are all positive
 _MOST_SQUARINGS = 40
 _SMALL = 4  # levels
+_MANY_LANES = 64
 
 
 def is_strong(operator: Array) -> Array:
@@ -157,11 +158,19 @@ class NilpotentStage(AbstractStage):
     channel: int = eqx.field(static=True)
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, None]:
+        if not isinstance(state, tuple) and self._is_sparse and state.shape[1] >= _MANY_LANES:
+            return apart(jnp.stack, self.apply(tuple(state), outcome)[0]), None
         current, term, change = outcome.currents[self.channel], state, None
         for order in range(1, self.degree + 1):
             term = rows.scale(self.back_action(term), current * (1 / order))
             change = term if change is None else rows.add(change, term)
         return state if change is None else rows.add(change, state), None
+
+    @property
+    def _is_sparse(self) -> bool:
+        """Whether sums of a few rows cost less than products with the whole matrix."""
+        pattern = self.back_action.pattern
+        return pattern is not None and len(pattern) <= _SMALL**2 and max(map(len, pattern)) <= 8
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
         value = matched_normal(self.moments(state), noise.normals[self.channel])

@@ -15,6 +15,7 @@ from qhtjax.solvers.coordinates import act, bring_into_range, superoperator, tra
 from qhtjax.solvers.generator import Flow
 from qhtjax.solvers.near_identity import NearIdentity, exponential, taylor_change
 from qhtjax.solvers.rows import Matrix, Rows
+from qhtjax.tracing import apart
 
 TAYLOR_REACH = 2.0  # the largest norm that one Taylor step covers
 FULL_REACH = 6  # factors of 1e6 that float32 holds
@@ -80,6 +81,9 @@ class MatrixStage(AbstractStage):
     matrix: Matrix
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, None]:
+        # Each row would repeat the stage before. Traced maps do, as `apart` slows reverse mode.
+        if isinstance(state, tuple) and getattr(self.matrix, "pattern", None):
+            return apart(lambda x: self.matrix(x), state), None
         return self.matrix(state), None
 
     def pruned(self) -> "MatrixStage":

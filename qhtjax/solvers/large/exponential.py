@@ -27,6 +27,7 @@ _REACH = 3.0  # the most that the norm may exceed the damping in one step, as te
 _MOST_DAMPING = 20.0  # in one step
 _HIGHEST_ORDER = 72
 _TRACED_ORDER = 48
+_UNROLLED = 6  # terms
 
 
 class Size(NamedTuple):
@@ -160,12 +161,19 @@ class Exponential(eqx.Module):
         def fused(start: Planes) -> Planes:
             surrounded = stencil.surround(start)
 
-            def term(rest: Planes, inverse: Array) -> Planes:
+            def term(rest: Planes, inverse: Any) -> Planes:
                 change = forms.in_form_of(start, stencil(rest))
-                return stencil.surround(stencil.inside(surrounded) + change * inverse)
+                return stencil.inside(surrounded) + change * inverse
 
+            if self.polynomial.cost + more <= _UNROLLED:
+                rest = surrounded
+                for power in range(self.polynomial.order + more, 1, -1):
+                    rest = stencil.surround(term(rest, 1 / power))
+                return term(rest, 1.0)
             # Terms come in pairs, which take turns on two buffers with no copy.
-            return stencil.inside(self._horner(term, surrounded, 2, more))
+            return stencil.inside(
+                self._horner(lambda *given: stencil.surround(term(*given)), surrounded, 2, more)
+            )
 
         return self._in_steps(fused, states)
 

@@ -6,6 +6,7 @@ from typing import Any
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 import scipy.special
 from jax import Array
 
@@ -16,9 +17,11 @@ from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial
 from qhtjax.solvers.large.generator import Flow
 from qhtjax.solvers.large.planes import Planes
-from qhtjax.solvers.large.stencil import Taps, taps_of
+from qhtjax.solvers.large.stencil import Stencil, Taps, taps_of
 from qhtjax.solvers.series import raised, rank
-from qhtjax.solvers.sparse import along, is_diagonal
+from qhtjax.solvers.sparse import Banded, along, is_diagonal
+
+_MOST_BANDS = 17
 
 
 class AbstractLink(eqx.Module):
@@ -85,18 +88,50 @@ class Evolution(AbstractFixedLink):
         return forms.conjugate(self.exponential.multiply, state)
 
 
+class FewBands(AbstractFixedLink):
+    """`ψ ↦ ψ + change·ψ`, for a short polynomial of a banded drift that is multiplied out."""
+
+    change: Taps
+
+    @classmethod
+    def of(cls, drift: Banded, order: int) -> "FewBands":
+        """Kets with ones that are far enough apart show every band at once."""
+        low, high = order * min(0, *drift.offsets), order * max(0, *drift.offsets)
+        levels, width = np.arange(drift.dimension)[:, None], high - low + 1
+        combs = (levels % width == np.arange(width)).astype(drift.dtype)
+        moved = near_identity.taylor_change(drift.apply, jnp.asarray(combs), order)
+        offsets = np.arange(low, high + 1)
+        bands = Planes.of(moved[levels, (levels + offsets) % width])
+        return cls({(k,): bands[:, n : n + 1] for n, k in enumerate(offsets.tolist())})
+
+    def apply(self, state: Planes) -> Planes:
+        stencil = Stencil(self.change, state.real.shape)
+        surrounded = stencil.surround(state)
+        return (stencil(surrounded) + stencil.inside(surrounded)).full
+
+
 def is_elementwise(flow: Flow) -> bool:
     return all(map(is_diagonal, (flow.drift, *flow.jumps)))
 
 
-def evolution(flow: Flow, polynomial: Polynomial, kets: bool, tabulate: bool) -> AbstractFixedLink:
-    """The stage for `exp(flow)`. With `tabulate`, a conjugation is multiplied out once."""
+def evolution(
+    flow: Flow, polynomial: Polynomial, kets: bool, tabulate: bool, lasting: bool = False
+) -> AbstractFixedLink:
+    """The stage for `exp(flow)`.
+
+    With `tabulate`, a conjugation is multiplied out once. So are a few bands, if they are `lasting`.
+    """
     if is_elementwise(flow):
         ones = jnp.ones((*flow.drift.shape[kets:], 1), flow.drift.dtype)
         return Elementwise(Planes.of(jnp.exp(flow(ones))))
     if tabulate and not flow.jumps:
         table = near_identity.exponential(flow.drift.toarray())
         return Conjugation(Planes.of(table.entries), table.keep)
+    short = lasting and kets and polynomial.steps == 1 and not polynomial.shifted
+    if short and isinstance(flow.drift, Banded):
+        span = max(0, *flow.drift.offsets) - min(0, *flow.drift.offsets)
+        if polynomial.order * span < _MOST_BANDS:
+            return FewBands.of(flow.drift, polynomial.order)
     return Evolution(Exponential.of(flow, polynomial, 1 + bool(flow.jumps)))
 
 

@@ -12,11 +12,11 @@ import jax.numpy as jnp
 from jax import Array
 
 from qhtjax.solvers.coordinates import bounded_entry
-from qhtjax.solvers.large.planes import Planes
+from qhtjax.solvers.large.planes import Planes, sum_rows
 from qhtjax.solvers.sparse import AbstractOperator, Banded, along, total
 
 _FEW_BANDS = 5
-_PACKED_LANES = 16
+PACKED_LANES = 16
 
 Bands = dict[int, Planes]  # as in `Banded`, by their offsets
 
@@ -31,7 +31,7 @@ def _transposed(plane: Array) -> Array:
 
 def from_array(states: Array) -> Planes:
     """Complex states in the form that suits them."""
-    packs = states.ndim == 3 and states.shape[-1] >= _PACKED_LANES
+    packs = states.ndim == 3 and states.shape[-1] >= PACKED_LANES
     return Planes(states.real + states.imag) if packs else Planes.of(states)
 
 
@@ -99,7 +99,7 @@ def _coherences(states: Planes, below: int) -> Planes:
 
 
 def weight(states: Planes) -> Array:
-    return masses(states).sum(0)
+    return sum_rows(masses(states))
 
 
 def bands_of(operator: Banded) -> Bands:
@@ -115,7 +115,7 @@ def mean(operator: AbstractOperator | Bands, states: Planes) -> Planes:
         for offset, band in operator.items():
             met = _coherences(states, offset)
             weighted = band[max(0, -offset) :][: len(met.real), None] * met
-            terms.append(weighted.map(lambda plane: plane.sum(0)))
+            terms.append(weighted.map(sum_rows))
         return total(terms)
     array = to_array(states)
     if are_kets(states):

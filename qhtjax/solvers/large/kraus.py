@@ -20,9 +20,10 @@ from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial
 from qhtjax.solvers.large.generator import Flow
 from qhtjax.solvers.large.planes import Planes
-from qhtjax.solvers.large.stencil import Stencil, apart
+from qhtjax.solvers.large.stencil import Stencil
 from qhtjax.solvers.near_identity import NearIdentity, exponential, inverse_root
 from qhtjax.solvers.sparse import AbstractOperator, Banded, Dense, along, shift
+from qhtjax.tracing import apart
 
 
 class AbstractKraus(eqx.Module):
@@ -97,27 +98,28 @@ class ShiftKraus(AbstractKraus):
         return forms.mean(self.lowerings[quanta - 1], states)
 
     def combine(self, coefficients: Planes, states: Planes) -> Planes:
-        shape, shifts = states.real.shape, [n * self.offset for n in range(len(self.effects))]
-        if forms.are_kets(states):
+        shape, given = states.real.shape, (coefficients, self.bands)
 
-            def on_kets(coefficients: Planes, bands: Planes, surrounded: Planes) -> Planes:
-                own = bands[..., None] * coefficients[:, None]
-                return Stencil({(k,): own[n] for n, k in enumerate(shifts)}, shape)(surrounded)
+        def stencil(axis: int, coefficients: Planes, bands: Planes) -> Stencil:
+            """Each lane's operator along the first axis, or its conjugate along the second."""
+            taps = {}
+            for n in range(len(self.effects)):
+                own, k = bands[n, :, None] * coefficients[n, None], n * self.offset
+                if forms.are_kets(states):
+                    taps[k,] = own
+                else:
+                    taps[(0, k) if axis else (k, 0)] = own[None].conj() if axis else own[:, None]
+            return Stencil(taps, shape)
 
-            surrounded = Stencil(dict.fromkeys(zip(shifts), states), shape).surround(states)
-            return apart(on_kets, coefficients, self.bands, surrounded)
+        def on_rows(given: Any, surrounded: Planes) -> Planes:
+            half = stencil(0, *given)(surrounded)
+            return half if forms.are_kets(states) else stencil(1, *given).surround(half)
 
-        def on_rows(own: Planes, surrounded: Planes) -> Planes:
-            taps = {(k, 0): own[n, :, None] for n, k in enumerate(shifts)}
-            return Stencil(taps, (shape[0], *surrounded.real.shape[1:]))(surrounded)  # type: ignore[arg-type]
+        def on_columns(given: Any, half: Planes) -> Planes:
+            return forms.in_form_of(states, stencil(1, *given)(half))
 
-        def on_columns(own: Planes, half: Planes) -> Planes:
-            taps = {(0, k): own[n, None].conj() for n, k in enumerate(shifts)}
-            return forms.in_form_of(states, Stencil(taps, shape)(half))  # type: ignore[arg-type]
-
-        own = self.bands[..., None] * coefficients[:, None]
-        surrounded = Stencil({(k, k): own for k in shifts}, shape).surround(states)
-        return apart(on_columns, own, apart(on_rows, own, surrounded))
+        half = apart(on_rows, given, stencil(0, *given).surround(states))
+        return half if forms.are_kets(states) else apart(on_columns, given, half)
 
 
 def _products(first: Array, factors: Array) -> list[Array]:

@@ -17,10 +17,9 @@ from qhtjax.solvers.large.flows import AbstractLink
 from qhtjax.solvers.large.generator import Currents, multiple_of_identity
 from qhtjax.solvers.large.kraus import AbstractKraus
 from qhtjax.solvers.large.planes import Planes
-from qhtjax.solvers.large.stencil import apart
 from qhtjax.solvers.rows import binary_exponent, log_of_power, power_of_two
 from qhtjax.solvers.sparse import total
-from qhtjax.tracing import once
+from qhtjax.tracing import apart, once
 
 _WIDEST_GAUSSIAN = 1.25  # the variance up to which a normal operator's outcome is drawn as one
 
@@ -63,6 +62,14 @@ def _gaussian(amplitudes: list[Planes], light: Any, normals: Any) -> tuple[list[
 def _with_currents(outcome: Outcome, channels: range, values: list[Array]) -> Outcome:
     before, after = outcome.currents[: channels.start], outcome.currents[channels.stop :]
     return outcome._replace(currents=(*before, *values, *after))
+
+
+def _stack(*rows: Array) -> Array:
+    """`jnp.stack` as a choice, which XLA vectorises."""
+    numbers, stacked = np.arange(len(rows))[:, None], rows[0][None]
+    for number, row in enumerate(rows[1:], 1):
+        stacked = jnp.where(numbers == number, row[None], stacked)
+    return stacked
 
 
 class DiagonalMeasurement(AbstractLink):
@@ -126,7 +133,7 @@ class SeriesMeasurement(AbstractLink):
         units = [Planes(jnp.ones_like(size)), value]
         for n in range(2, len(chances)):
             units.append((value * units[-1] - variance * units[-2] * (n - 1) ** 0.5) * n**-0.5)
-        stacked = jax.tree.map(lambda *x: jnp.stack(x), *(unit.full for unit in units))
+        stacked = jax.tree.map(_stack, *(unit.full for unit in units))
         stacked = Planes(stacked.real) if value.imag is None and variance.imag is None else stacked
 
         exponents = np.arange(len(chances), dtype=np.int32)[:, None] * excess[None]

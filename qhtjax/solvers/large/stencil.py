@@ -3,8 +3,8 @@
 XLA copies a state for each shift. Inside a margin of zeros, a shift is only a slice.
 """
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+import math
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,10 @@ from qhtjax.solvers.large.forms import bands_of
 from qhtjax.solvers.large.generator import Flow, times
 from qhtjax.solvers.large.planes import Planes
 from qhtjax.solvers.sparse import Banded, total
-from qhtjax.tracing import on_cpu
-
-T = TypeVar("T")
+from qhtjax.tracing import apart
 
 _MOST_TAPS = 32
+_WORTH_STORING = 512  # elements
 
 Taps = dict[tuple[int, ...], Planes]  # for each shift of all axes but the lanes, its coefficients
 
@@ -63,7 +62,13 @@ class Stencil(NamedTuple):
 
     def surround(self, states: Planes) -> Planes:
         """Add the margin, which XLA must not then simplify away."""
-        return jax.lax.optimization_barrier(states.map(lambda plane: jnp.pad(plane, self.margins)))
+
+        def padded(states: Planes) -> Planes:
+            return jax.lax.optimization_barrier(states.map(lambda x: jnp.pad(x, self.margins)))
+
+        # XLA vectorises along the last axis that is longer than 1, and not if that has a margin.
+        alone = self.shape[-1] == 1 and math.prod(self.shape) >= _WORTH_STORING
+        return apart(padded, states) if alone else padded(states)
 
     def inside(self, surrounded: Planes, shift: tuple[int, ...] | None = None) -> Planes:
         steps = (0,) * len(self.shape) if shift is None else (*shift, 0)
@@ -72,16 +77,3 @@ class Stencil(NamedTuple):
 
     def __call__(self, surrounded: Planes) -> Planes:
         return total([each * self.inside(surrounded, shift) for shift, each in self.taps.items()])
-
-
-def apart(function: Callable[..., T], *operands: Any) -> T:
-    """`function(*operands)`, for which XLA stores the operands and does not compute them afresh."""
-    if not on_cpu() or jax.__version_info__ >= (0, 12):
-        return function(*jax.lax.optimization_barrier(operands))
-
-    # Earlier releases fuse across the barrier on a CPU, but not into a branch.
-    def never(*_: Any) -> T:
-        return jax.tree.map(jnp.zeros_like, jax.eval_shape(function, *operands))
-
-    sample = jax.tree.leaves(operands)[0].ravel()[0]
-    return jax.lax.cond(sample > jnp.inf, never, function, *operands)

@@ -168,8 +168,8 @@ class Step(eqx.Module):
             if not measurements:
                 return cls((None, None), ((link,),), (), recipe)
             joins = tuple(
-                evolution(flows[0].times(halves), recipe.joining, recipe.kets, recipe.tabulate)
-                for halves in (1, 2)
+                evolution(flows[0].times(x), recipe.joining, recipe.kets, recipe.tabulate, True)
+                for x in (1, 2)
                 if recipe.joining is not None
             )
             return cls((link, link), tuple(measurements), joins, recipe)

@@ -142,7 +142,7 @@ def _may_tabulate(equation: MasterEquation) -> bool:
 def _has_few_bands(equation: MasterEquation) -> bool:
     """Whether a few terms of a polynomial cost a ket less than a product with a table."""
     energies = equation.hamiltonian is not None and structure.stored(equation.hamiltonian)
-    return isinstance(energies, Banded) and 6 * len(energies.offsets) <= equation.dimension
+    return isinstance(energies, Banded) and 4 * len(energies.offsets) <= equation.dimension
 
 
 def _is_worth_a_table(recipe: Recipe, bounds: Bounds, equation: MasterEquation) -> bool:

@@ -31,6 +31,9 @@ from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import complex_dtype, is_concrete, is_differentiated, with_tangent
 
+_LARGEST_IN_LANES = 2**19  # footprint
+_LONG_ROW = 24  # levels
+
 
 class LargeState(NamedTuple):
     state: Planes  # kets or density matrices, of weight 1
@@ -104,6 +107,17 @@ class LargeStepper(AbstractStepper):
     @property
     def footprint(self) -> int:
         return self.recipe.footprint * len(self.initial) ** (2 - self.recipe.kets)
+
+    def tile(self, fitting: int, most: int) -> int:
+        """Vectors run along the lanes, which matters more than the cache. One lane has its rows."""
+        if self.footprint > _LARGEST_IN_LANES:
+            return fitting
+        if self.recipe.kets:
+            wide = min(64 if most < 512 else 128, _LARGEST_IN_LANES // self.footprint)
+            return min(max(fitting, wide), 256)
+        if most < forms.PACKED_LANES and len(self.initial) >= _LONG_ROW:
+            return 1
+        return min(max(fitting, forms.PACKED_LANES * (1 if most < 128 else 2)), 128)
 
     @property
     def state_size(self) -> int:
