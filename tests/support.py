@@ -19,6 +19,22 @@ EMITTER = Path(__file__).parents[2] / "shared" / "data" / "emitter" / "counts_1u
 needs_emitter = pytest.mark.skipif(not EMITTER.exists(), reason="the measured record is absent")
 
 
+def costly(cases, *chosen):
+    """`cases` for `parametrize`, of which those `chosen`, by name or place, are `thorough`."""
+
+    def marked(case):
+        values = case.values if hasattr(case, "marks") else case
+        return pytest.param(
+            *(values if type(values) is tuple else [values]), marks=pytest.mark.thorough
+        )
+
+    named = [x for x in chosen if isinstance(x, str)]
+    return [
+        marked(x) if k in chosen or (isinstance(x, str) and x in named) else x
+        for k, x in enumerate(cases)
+    ]
+
+
 def atom(omega, efficiency=1.0, detector=qht.Homodyne, **settings):
     """H = Ωσx/2 and L = σ₋, from the ground state."""
     return qht.QuantumModel(

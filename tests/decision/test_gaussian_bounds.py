@@ -68,6 +68,7 @@ def test_chernoff_of_force_detection():
     close([raised.false_alarm, raised.miss, raised.s], [0.1353352832366127, 1, short.s])
 
 
+@pytest.mark.thorough
 def test_exact_errors_of_force_detection():
     close(exact(*FORCE, duration=10), [0.18792780113938745, 0.35406110192286205])
     close(exact(*FORCE, duration=1000), [1.8784590445226135e-12, 2.709826298925843e-12])
@@ -243,7 +244,7 @@ def test_derivatives_in_every_field():
         assert (gradient[name] * direction).sum() == approx(expected, rel=1e-7), name
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_derivatives_of_bounds_and_errors():
     def results(omega):
         pair = qht.scenarios.force_detection(omega=omega)
@@ -304,7 +305,7 @@ def test_float32_does_not_take_close_models_for_equal_ones(float32):
         false_alarm(jnp.float32(1.001))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_monte_carlo_agrees():
     """Within 4 standard errors of about 1e-3. Bins of 0.05 shift the errors by far less."""
     sampled = qht.error_probabilities(*FORCE, key=KEY, dt=0.05, duration=10, trajectories=200_000)

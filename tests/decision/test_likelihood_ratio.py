@@ -9,7 +9,16 @@ from numpy.testing import assert_allclose
 
 import qhtjax as qht
 from qhtjax.operators import excited, ground, sigma_minus, sigma_x, sigma_z
-from tests.support import EMITTER, KEY, approx, assert_mean, atom, needs_emitter, random_model
+from tests.support import (
+    EMITTER,
+    KEY,
+    approx,
+    assert_mean,
+    atom,
+    costly,
+    needs_emitter,
+    random_model,
+)
 
 
 def source(rate):
@@ -136,7 +145,7 @@ def test_fine_records_in_coarse_bins_give_an_unbiased_likelihood():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("detectors", ["h", "Hc"])
+@pytest.mark.parametrize("detectors", costly(["h", "Hc"], "Hc"))
 def test_mean_ratio_is_one_between_dimensions(detectors):
     h0, h1 = random_model(0, 2, detectors), random_model(1, 4, detectors)
     record = qht.simulate(h0, key=KEY, dt=0.1, duration=0.6, trajectories=4000).record

@@ -136,7 +136,7 @@ def ion_errors(lifetime, dt, bins):
     return law[grid >= 0].sum(), (law * np.exp(grid))[grid < 0].sum()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("lifetime, bins", [(1.168, 100), (1e5, 60)])
 def test_errors_that_come_from_a_rare_hidden_decay(lifetime, bins):
     options = TILTED | {"dt": 1e-5, "duration": bins * 1e-5, "trajectories": 16384}
@@ -175,7 +175,7 @@ def test_chernoff_rate_of_the_counting_atom():
     assert abs(bounds.rate - 0.072660) < 4.5 * bounds.rate_error
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_no_error_of_random_models_exceeds_its_bound():
     """A random qubit against a random Markov chain."""
     for seed in range(2):

@@ -51,7 +51,9 @@ def test_every_saved_edge_agrees(record, stitched, monkeypatch):
 @pytest.mark.parametrize("running", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_the_likelihood_ratio_agrees(record, running, stitched, monkeypatch):
     def run():
-        return qht.log_likelihood_ratio(qubit(1), qubit(1.2), record, running=running, save_every=50)
+        return qht.log_likelihood_ratio(
+            qubit(1), qubit(1.2), record, running=running, save_every=50
+        )
 
     found = run()
     assert len(stitched) == 2
@@ -66,3 +68,18 @@ def test_a_filter_that_remembers_its_start_runs_from_end_to_end(record, stitched
     found = run()
     assert not stitched
     assert_allclose(found, in_one_go(run, monkeypatch), rtol=1e-13)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("offset", [0, 300])
+def test_a_chain_agrees(offset, record, stitched, monkeypatch):
+    rates, signals = 1 - np.eye(5), np.arange(5.0) + offset
+    chain = qht.MarkovModel(rates=rates, initial=fock(5, 0), signals=signals)
+    record = qht.Record(dt=record.dt, increments=record.increments + offset * record.dt)
+
+    def run():
+        return qht.filter(chain, record, save_every=100)
+
+    found = run()
+    assert len(stitched) == 1
+    jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-10), found, in_one_go(run, monkeypatch))

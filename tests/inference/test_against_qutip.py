@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import qhtjax as qht
 from qhtjax.operators import destroy, fock, number
-from tests.support import KEY, assert_mean
+from tests.support import KEY, assert_mean, costly
 
 pytestmark = pytest.mark.slow
 
@@ -43,7 +43,7 @@ def test_filter_follows_smesolve(heterodyne):
     assert_allclose(states, [state.full() for state in result.states], atol=1e-3)
 
 
-@pytest.mark.parametrize("efficiency", [0.0, 0.3, 1.0])
+@pytest.mark.parametrize("efficiency", costly([0.0, 0.3, 1.0], 0, 2))
 def test_ensemble_mean_is_mesolve(efficiency):
     detectors = [
         qht.Homodyne(0.6 * number(3), efficiency=efficiency, phase=0.4),
@@ -61,6 +61,7 @@ def test_ensemble_mean_is_mesolve(efficiency):
     assert_mean(result.states, [state.full() for state in expected.states], sigmas=4.5, bias=2e-4)
 
 
+@pytest.mark.thorough
 def test_time_dependent_operators_match_mesolve():
     model = qht.QuantumModel(
         hamiltonian=number(3) + qht.Modulated(lambda t: jnp.sin(2 * t), A + A.T),

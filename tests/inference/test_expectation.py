@@ -56,7 +56,7 @@ def test_derivatives_through_clicks_also_where_no_click_can_happen():
     assert jax.jacfwd(exact)(jnp.array([1.0, 1.0, 0.0]))[0, 0] == pytest.approx(-1 / np.e)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_steady_click_rate_of_a_driven_atom_rises_by_two_ninths():
     @jax.jit
     @jax.grad

@@ -7,7 +7,7 @@ from numpy.testing import assert_allclose
 
 import qhtjax as qht
 from qhtjax.operators import destroy, excited, fock, ground, sigma_minus, sigma_x, sigma_y, sigma_z
-from tests.support import KEY, approx, assert_mean, atom, mean_state, random_model
+from tests.support import KEY, approx, assert_mean, atom, costly, mean_state, random_model
 
 MIXED = qht.QuantumModel(
     hamiltonian=sigma_x,
@@ -86,7 +86,7 @@ def test_stream_remembers_that_earlier_bins_mixed_the_state():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("model", [MIXED, atom(2.0, 0.7, qht.Heterodyne)])
+@pytest.mark.parametrize("model", costly([MIXED, atom(2.0, 0.7, qht.Heterodyne)], 0))
 def test_tracing_changes_no_result(model):
     def run(model):
         result = qht.simulate(model, key=KEY, dt=0.05, duration=2, trajectories=5)
@@ -129,7 +129,9 @@ def test_click_times_are_not_distorted(float32):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("seed, dimension, detectors", [(0, 2, "hhhc"), (1, 4, "H"), (2, 5, "cc")])
+@pytest.mark.parametrize(
+    "seed, dimension, detectors", costly([(0, 2, "hhhc"), (1, 4, "H"), (2, 5, "cc")], 0)
+)
 def test_mean_conditional_state_solves_the_master_equation(seed, dimension, detectors):
     model = random_model(seed, dimension, detectors)
     result = qht.simulate(model, key=KEY, dt=0.05, duration=1, trajectories=3000)

@@ -135,7 +135,7 @@ def unknown_signal():
     numpyro.factor("record", qht.log_likelihood(level(signal), record, throw=False))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_numpyro_differentiates_the_likelihood():
     numpyro = pytest.importorskip("numpyro")
 

@@ -8,7 +8,7 @@ import pytest
 import scipy.special
 
 import qhtjax as qht
-from tests.support import KEY, approx, assert_mean
+from tests.support import KEY, approx, assert_mean, costly
 
 RECORD = qht.Record(dt=0.02, increments=np.random.default_rng(0).normal(0.02, 0.02**0.5, 50))
 BINNING = 3e-3  # the midpoint's error of about 1e-4 in a bin, at random over 50 bins
@@ -43,7 +43,7 @@ def test_fourth_order_in_one_dimension():
     assert finest == approx(qht.log_likelihood(pairs[0][0], RECORD), abs=BINNING)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_coupled_noise_on_a_stretched_grid():
     grid = [qht.Axis(-6, 6, 56, stretch=1.5), qht.Axis(-6, 6, 48)]
     exact, on_grid = twins([[-1, 1], [-0.5, -1]], [[1, 0.6], [0.6, 1]], [1.5, 0.5], grid)
@@ -97,6 +97,7 @@ def wells(**changes):
     return qht.DiffusionModel(**settings | changes)
 
 
+@pytest.mark.thorough
 def test_draws_follow_the_likelihood():
     """E₀[Λ] = 1 within 4 standard errors, with a current and clicks."""
     h0, h1 = wells(click_rates=lambda x: x**2), wells(diffusion=1.2, click_rates=0.5)
@@ -169,7 +170,7 @@ def test_units_do_not_matter(float32):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("points", [48, 420])
+@pytest.mark.parametrize("points", costly([48, 420], 1))
 def test_gradients_through_the_users_functions(points):
     def log_likelihood(values):
         model = wells(

@@ -10,7 +10,7 @@ from numpy.testing import assert_allclose
 
 import qhtjax as qht
 from qhtjax.operators import destroy, fock
-from tests.support import KEY, approx, assert_mean
+from tests.support import KEY, approx, assert_mean, costly
 
 LOWERING = np.array([1, 1j]) / 2**0.5
 
@@ -148,7 +148,7 @@ def test_a_stiff_mode_and_si_units_in_float32(float32):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("dt, traced", [(1.0, False), (0.01, False), (0.1, True)])
+@pytest.mark.parametrize("dt, traced", costly([(1.0, False), (0.01, False), (0.1, True)], 1))
 def test_a_million_float32_bins_at_a_high_quality_factor(dt, traced):
     model = oscillator(gain=0.3)
     record = jax.device_get(qht.simulate(model, key=KEY, dt=dt, duration=1e6 * dt).record)
@@ -191,7 +191,7 @@ def test_kalman_bucy_terms_converge_to_the_default(solver, stratonovich):
     assert errors[0] / errors[1] > (10 if stratonovich else 2.5)  # 16 for order 1, 4 for order ½
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_fock_space_model_and_its_gaussian_twin_agree():
     a = destroy(16)
     q, p = (a + a.T) / 2**0.5, 1j * (a.T - a) / 2**0.5

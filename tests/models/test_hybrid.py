@@ -9,7 +9,7 @@ import pytest
 import qhtjax as qht
 from qhtjax.models.interface import Clock
 from qhtjax.operators import destroy, fock, ground, sigma_minus, sigma_x, sigma_z
-from tests.support import KEY, PLUS, approx, assert_mean, exact_filter, mean_state
+from tests.support import KEY, PLUS, approx, assert_mean, costly, exact_filter, mean_state
 
 RATES, START = np.array([[0, 0.7], [1.1, 0]]), np.array([0.4, 0.6])
 RNG = np.random.default_rng(0)
@@ -68,7 +68,7 @@ def test_a_switched_atom():
     assert result.signals[-1, 1] == approx(clicks, abs=1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_draws_follow_the_likelihood():
     """E₀[Λ] = 1, and the mean state solves the master equation, within 4 standard errors."""
     h0, h1 = switched(*ATOMS), switched(atom(0.5, 0.7), atom(1.0))
@@ -77,7 +77,7 @@ def test_draws_follow_the_likelihood():
     assert_mean(result.final_state[:, 1], mean_state(register(ATOMS), 1)[2:, 2:], bias=3e-4)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_fast_switching_takes_substeps():
     rates, record = 12 * RATES, RECORD.window(0, 8)
     total = exact_filter(register(ATOMS, rates), record, 8)[0]
@@ -206,10 +206,13 @@ def pushed_particle(points):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "models",
-    [
-        lambda: map(pushed_mirror, (6, 18), (12, 14), (False, None)),
-        lambda: map(pushed_particle, (26, 48)),
-    ],
+    costly(
+        [
+            lambda: map(pushed_mirror, (6, 18), (12, 14), (False, None)),
+            lambda: map(pushed_particle, (26, 48)),
+        ],
+        1,
+    ),
     ids=["hybrid", "zakai"],
 )
 def test_force_detection_converges_to_kalman_bucy(models):

@@ -12,7 +12,7 @@ import scipy.linalg
 import scipy.stats
 
 import qhtjax as qht
-from tests.support import EMITTER, KEY, approx, assert_mean, exact_filter, needs_emitter
+from tests.support import EMITTER, KEY, approx, assert_mean, costly, exact_filter, needs_emitter
 
 
 def random_chain(seed, states, currents=1, counters=0, rate=1.0, signal=2.0):
@@ -117,7 +117,9 @@ def test_fine_bins_are_of_second_order():
     assert abs(errors[0]) < 5 * 4e-4 and abs(errors[1]) < 0.6 * abs(errors[0])  # twice as many bins
 
 
-@pytest.mark.parametrize(("states", "counters", "dt"), [(2, 0, 0.01), (20, 1, 0.01), (3, 0, 0.5)])
+@pytest.mark.parametrize(
+    ("states", "counters", "dt"), costly([(2, 0, 0.01), (20, 1, 0.01), (3, 0, 0.5)], 1)
+)
 def test_draws_follow_the_likelihood(states, counters, dt):
     """E₀[Λ] = 1, and the mean state solves the master equation, within 4 standard errors."""
     h0 = random_chain(2, states, 1, counters, signal=1.0)

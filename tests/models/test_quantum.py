@@ -133,7 +133,7 @@ def test_a_short_pulse_in_a_long_record_is_resolved(width):
     assert states[4, 0, 0].real == approx(1, abs=1e-3)  # a π pulse
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_fast_sweep_is_substepped():
     sweep = 2 * sigma_x + qht.Modulated(lambda t: 20 * (t - 2), sigma_z)
     detector = qht.Counter(0.3 * sigma_minus, dark_rate=0.01)
@@ -146,7 +146,7 @@ def test_a_fast_sweep_is_substepped():
         qht.log_likelihood(model, coarse, solver=qht.ExactMap())
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_far_tail_of_a_pulse_is_not_too_coarse_under_tracing():
     pulse = qht.Modulated(lambda t: jnp.exp(-2 * (t - 3) ** 2), sigma_x)
     model = qht.QuantumModel(hamiltonian=pulse, initial=ground, detectors=WATCH)

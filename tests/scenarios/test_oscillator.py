@@ -18,7 +18,7 @@ def smooth_record(bins, duration=5.0):
     return qht.Calibration(noise=NOISE).record(dt=duration / bins, increments=increments)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_smooth_record():
     """Errors of second and fourth order, in dt and in the grid, are extrapolated away."""
 
@@ -47,7 +47,7 @@ def test_error_probabilities(float32):
         assert found.value == approx(expected, abs=4 * float(found.standard_error))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_reduced_forms_equal_the_full_ones():
     levels, record = 14, smooth_record(100, duration=0.5)
     reduced = qht.scenarios.energy_quantization(levels=levels)

@@ -20,7 +20,7 @@ def test_a_decaying_qubit(float32):
     assert error.value == approx((1 - fidelity) / 2, abs=4 * float(error.standard_error))
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_ion(float32):
     """The reference, 0.896(4)e-4, agrees with the published 0.9(1)e-4."""
     error = bayes_error(qht.scenarios.ion_readout(), dt=1e-5, duration=1e-3, trajectories=4e6)

@@ -11,6 +11,7 @@ from tests.support import (
     approx,
     assert_mean,
     atom,
+    costly,
     exact_filter,
     mean_state,
     random_model,
@@ -36,7 +37,7 @@ def test_draws_follow_that_density():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("detectors", ["h", "H", "hc"])
+@pytest.mark.parametrize("detectors", costly(["h", "H", "hc"], "H"))
 def test_matches_brute_force_and_the_master_equation(detectors):
     model = random_model(1, 2, detectors)
     result = qht.simulate(model, key=KEY, dt=0.5, duration=1.5, trajectories=2000, solver=EXACT)

@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.linalg
 import scipy.sparse
 import scipy.stats
 from numpy.testing import assert_allclose
@@ -17,8 +18,10 @@ from qhtjax.models.quantum import routes
 from qhtjax.models.quantum.large.reach import levels_reached
 from qhtjax.operators import destroy, fock, number, sigma_minus, sigma_x, sigma_z
 from qhtjax.solvers.formats import structured
+from qhtjax.solvers.large.flows import FewBands
+from qhtjax.solvers.large.planes import Planes
 from tests.solvers.test_splitting import every_outcome
-from tests.support import KEY, approx, assert_mean, assert_states, mean_state
+from tests.support import KEY, approx, assert_mean, assert_states, costly, mean_state
 
 slow = pytest.mark.slow
 A, N = destroy(20), number(20)
@@ -90,7 +93,7 @@ BATCHES = {
 
 @slow
 @pytest.mark.parametrize(
-    "name", [x if x == "lowering" else pytest.param(x, marks=pytest.mark.thorough) for x in BATCHES]
+    "name", costly(BATCHES, "real", "several", "lossless", "diagonal", "counter")
 )
 def test_a_packed_batch_with_joined_half_steps_agrees_with_dense_operators(name, monkeypatch):
     model = BATCHES[name]
@@ -103,6 +106,26 @@ def test_a_packed_batch_with_joined_half_steps_agrees_with_dense_operators(name,
     found = run()
     monkeypatch.setattr(routes, "SMALL", 100)
     jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-7), found, run())
+
+
+@slow
+def test_bands_that_are_multiplied_out_are_the_exponential():
+    drift = -0.002j * (A @ A + 2j * A.T + N) - 0.001 * N
+    kets = np.random.default_rng(0).normal(size=(20, 3, 2)) @ [1, 1j]
+    found = FewBands.of(structured(drift), order=8).apply(Planes.of(kets)).as_complex()
+    assert_allclose(found, scipy.linalg.expm(drift) @ kets, atol=1e-13)
+
+
+@slow
+@pytest.mark.parametrize("levels, few", [(4, 8), pytest.param(24, 3, marks=pytest.mark.thorough)])
+def test_few_lanes_and_many_give_the_same_trajectories(levels, few):
+    """Each number of lanes has the form of the step that suits it."""
+    a = destroy(levels)
+    detectors = [qht.Homodyne(a, efficiency=0.6, phase=0.4)]
+    model = cavity(*detectors, hamiltonian=a + a.T, initial=fock(levels, levels - 1))
+    options = {"key": KEY, "dt": 0.005, "duration": 0.05}
+    some, many = (qht.simulate(model, trajectories=n, **options).final_state for n in (few, 64))
+    assert_allclose(some, many[:few], atol=1e-12)
 
 
 def levels_stepped(model, duration=1.0, trajectories=10**6):
@@ -181,7 +204,7 @@ def among_qubits(operator, place, count):
     return scipy.sparse.kron(left, one(2 ** (count - place - 1)), format="csr")
 
 
-@slow
+@pytest.mark.thorough
 def test_fourteen_qubits_run_as_kets(float32):
     """They are not coupled, so the one that is watched behaves as it does alone."""
     drive = sum(among_qubits((1 + k / 9) * sigma_x, k, 14) for k in range(14))
@@ -224,7 +247,7 @@ WATCHES = {
 
 
 @slow
-@pytest.mark.parametrize("name", WATCHES)
+@pytest.mark.parametrize("name", costly(WATCHES, "collective current"))
 def test_kets_are_normalised_and_of_second_order(name):
     small, large = embedded(WATCHES[name])
     errors = []
@@ -243,7 +266,7 @@ def test_kets_are_normalised_and_of_second_order(name):
     assert np.log2(errors[0] / errors[1]) > 2.8  # a local error of third order
 
 
-@slow
+@pytest.mark.thorough
 def test_the_likelihood_of_counts_on_kets_converges_to_the_exact_one():
     small, large = embedded([qht.Counter(FIRST)])
     errors, times = [], np.random.default_rng(4).uniform(0, 1, (24, 2)) + [0, 1]

@@ -18,6 +18,7 @@ from tests.support import (
     assert_mean,
     assert_states,
     atom,
+    costly,
     exact_filter,
     mean_state,
     random_matrix,
@@ -85,7 +86,7 @@ def test_likelihood_converges_to_the_exact_one_at_second_order():
 
 
 @pytest.mark.parametrize("traced", [False, True])
-@pytest.mark.parametrize("pauli, start", [(sigma_z, PLUS), (sigma_y, excited)])
+@pytest.mark.parametrize("pauli, start", costly([(sigma_z, PLUS), (sigma_y, excited)], 0))
 @pytest.mark.parametrize("rate", [1.0, 400.0])
 def test_commuting_measurement_is_exact(rate, pauli, start, traced):
     model = qht.QuantumModel(
@@ -139,7 +140,7 @@ HOSTILE = {
 @pytest.mark.parametrize(
     "name", ["atom", "strong", *(pytest.param(x, marks=slow) for x in list(HOSTILE)[2:])]
 )
-@pytest.mark.parametrize("x64, tolerance", [(True, 1e-10), (False, 2e-5)])
+@pytest.mark.parametrize("x64, tolerance", costly([(True, 1e-10), (False, 2e-5)], 0))
 def test_states_stay_positive_on_outliers(name, x64, tolerance):
     model, rng = HOSTILE[name], np.random.default_rng(5)
     shape = (20, 60, model.channels[0])
@@ -209,7 +210,9 @@ def test_unlikely_counts_are_not_taken_for_forbidden_ones(float32):
     assert qht.log_likelihood(model, qht.Record(dt=dt, counts=[n])) == approx(expected, abs=2e-3)
 
 
-@pytest.mark.parametrize("name", ["atom", pytest.param("current and counter", marks=slow)])
+@pytest.mark.parametrize(
+    "name", costly(["atom", pytest.param("current and counter", marks=slow)], 1)
+)
 def test_substeps_converge_to_the_exact_map_at_second_order(name):
     model = MODELS[name]
     counts = [1, 0, 2] if model.channels[1] else None
@@ -311,6 +314,7 @@ def test_operators_and_superoperators_agree():
     assert qht.log_likelihood(large, record) == approx(qht.log_likelihood(small, record), abs=1e-10)
 
 
+@pytest.mark.thorough
 def test_default_solver_inside_diffeqsolve():
     model, dt = atom(2.0, 0.8, qht.Heterodyne), 0.05
     record = qht.simulate(model, key=KEY, dt=dt, duration=1.0, trajectories=2).record

@@ -66,7 +66,7 @@ class ClassicalStepper(AbstractHiddenStepper):
 
     @property
     def forgets(self) -> bool:
-        return self.classes is None and self.guard.idle
+        return self.classes is None and self.guard.idle and not (self.twinned or self.space.cells)
 
     @property
     def shallow(self) -> bool:

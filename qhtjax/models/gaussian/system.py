@@ -194,7 +194,7 @@ def natural_scales(system: LinearSystem, mean: Any, covariance: Any, time: float
 def in_natural_units(system: LinearSystem, mean: Any, covariance: Any, time: Any) -> tuple:
     """These three for variables divided by their `natural_scales`, and then those scales."""
     scales = natural_scales(system, mean, covariance, time)
-    xp = array_module(scales)
+    xp = array_module(scales, mean, covariance)
     mean, covariance = (xp.asarray(x, scales.dtype) for x in (mean, covariance))
     return (
         system.in_units(scales),

@@ -119,7 +119,7 @@ def evolution(
 ) -> AbstractFixedLink:
     """The stage for `exp(flow)`.
 
-    With `tabulate`, a conjugation is multiplied out once. So are a few bands, if they are `lasting`.
+    With `tabulate`, a conjugation is multiplied out once. So are a few `lasting` bands.
     """
     if is_elementwise(flow):
         ones = jnp.ones((*flow.drift.shape[kets:], 1), flow.drift.dtype)

@@ -8,7 +8,7 @@ import pytest
 
 import qhtjax as qht
 from qhtjax.operators import excited, ground, sigma_minus, sigma_plus, sigma_x, sigma_z
-from tests.support import KEY
+from tests.support import KEY, costly
 
 BINS = 800
 RARE = 1e-9  # stands for δ → 0⁺
@@ -103,7 +103,7 @@ def test_deterministic_routes_give_the_tables(scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", STATIONARY)
+@pytest.mark.parametrize("scheme", costly(STATIONARY, "adaptive"))
 def test_particles_give_the_tables(scheme):
     result = stationary(scheme, sampled=True)
     assert_within_errors(result, slice(None), np.transpose(STATIONARY[scheme]))
@@ -111,7 +111,7 @@ def test_particles_give_the_tables(scheme):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", FINITE)
+@pytest.mark.parametrize("scheme", costly(FINITE, "homodyne"))
 def test_a_finite_observed_rate(scheme):
     edges = slice(BINS // 4, None, BINS // 4)
     exact, sampled = (smooth(qubit(0.5), silence(4), scheme, x) for x in (False, True))
@@ -139,7 +139,7 @@ def test_the_three_results():
         assert (np.diff(costs[:, -2:], axis=0) < 0).all()
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_costs_of_the_filtered_state():
     filtered = np.diag([1, 20]) / 21
     for scheme, expected in zip(STATIONARY, (1.81405896, 0.28418818, 0.71274131), strict=True):
@@ -151,7 +151,7 @@ def test_the_costs_of_the_filtered_state():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("scheme", FINITE)
+@pytest.mark.parametrize("scheme", costly(FINITE, "homodyne"))
 def test_clicks_that_almost_every_unguided_particle_would_forbid(scheme):
     """The filtered state is excited once in 1e8, and the rates are in hertz."""
     model, counts = qubit(0.5, epsilon=1e-8, gamma=1e9), np.zeros(BINS, int)

@@ -51,7 +51,7 @@ def squared_errors(sampled, exact):
     return np.asarray(abs(sampled.states - exact.states) / sampled.state_errors) ** 2
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_the_smoothed_state_is_closer_to_the_truth_by_the_predicted_amount(truth):
     record, states = truth
     filtered = qht.filter(DRIVEN, record).states
@@ -72,7 +72,7 @@ def test_the_smoothed_state_is_closer_to_the_truth_by_the_predicted_amount(truth
     assert_mean(squared_errors(result, exact)[:, 40:, 0, 0].mean(1), 15 / 13, bias=0.05)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_long_record_in_float32_against_the_fokker_planck_equation(float32):
     rng = np.random.default_rng(1)  # any record will do, however unlike the model's own
     record = qht.Record(dt=0.04, increments=rng.normal(size=5_000) * np.sqrt(0.04))

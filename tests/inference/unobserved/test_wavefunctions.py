@@ -13,7 +13,7 @@ from qhtjax.inference.unobserved.wavefunctions import _log_of_mean, _summarise
 from tests.support import KEY, assert_mean, atom, exact_filter, random_matrix, random_model
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_error_bars_cover_the_exact_filter():
     """A mixed start, a dissipator, and imperfect detectors with dark counts and an oscillator."""
     model, rng = random_model(4, 2, "ch"), np.random.default_rng(0)
