@@ -11,6 +11,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from equinox.internal import unvmap_max
 from jax import Array
 
 from qhtjax.tensors import copy_of_tensor, is_tensor
@@ -142,6 +143,11 @@ def inside_kernel() -> Iterator[None]:
         _inside_kernel.reset(token)
 
 
+def tuned_for_cpu() -> bool:
+    """Whether XLA will compile what is being traced for a CPU."""
+    return on_cpu() and not _inside_kernel.get()
+
+
 def sqrt(value: Array) -> Array:
     """The square root, which Mosaic GPU lacks before JAX 0.11."""
     if not _inside_kernel.get():
@@ -193,7 +199,7 @@ def side_by_side(first: Array, second: Array) -> Array:
 
     A loop of XLA's has one output on a CPU, but a complex one holds two numbers.
     """
-    if _inside_kernel.get() or not on_cpu():
+    if not tuned_for_cpu():
         return jnp.stack([first, second], 1)
     odd = np.array([False, True]).reshape(1, 2, *[1] * (first.ndim - 1))
     both = jax.lax.optimization_barrier(jax.lax.complex(first, second))
@@ -212,9 +218,15 @@ def with_tangent(function: Callable[[Any], T], tangent: Callable[[Any], T], valu
 def bounded_loop(times: Array, step: Callable[[Array, T], T], carry: T, most: int) -> T:
     """`jax.lax.fori_loop` for a traced number of `times` up to `most`, which has a reverse mode."""
 
+    # Under `vmap`, a branch that differs between members would be taken every time.
+    longest = times if _inside_kernel.get() else unvmap_max(times)
+
     def maybe(carry: T, index: Array) -> tuple[T, None]:
-        taken = functools.partial(step, index)
-        return jax.lax.cond(index < times, taken, lambda same: same, carry), None
+        def taken(carry: T) -> T:
+            after = step(index, carry)
+            return jax.tree.map(lambda a, b: jnp.where(index < times, a, b), after, carry)
+
+        return jax.lax.cond(index < longest, taken, lambda same: same, carry), None
 
     return jax.lax.scan(maybe, carry, jnp.arange(most, dtype=jnp.int32))[0]
 

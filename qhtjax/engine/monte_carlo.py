@@ -18,6 +18,8 @@ from qhtjax.engine.noise import Count, Words, trajectory_keys
 from qhtjax.engine.tuning import as_one_routine, call, on_host
 from qhtjax.status import Status, enforce, flag, worst
 
+_FILLS_VECTORS = 32  # lanes
+
 
 class Tally(NamedTuple):
     """How many trajectories ended in a wrong decision.
@@ -61,7 +63,8 @@ def count_errors(
     def run(first: int, size: int) -> Tally:
         span = Count.of(first), Count.of(min(first + size, count))
         hypothesis = np.array(truth, np.uint32)  # traced, so that both can share a compilation
-        return call(_run_chunk, ordered, hypothesis, schedule, key, test, span, tile, backend)
+        given = ordered, hypothesis, schedule, key, test, span, tile, backend
+        return call(_run_chunk, *given, in_turn=tile >= _FILLS_VECTORS)
 
     def check(tally: Tally) -> None:
         if throw:

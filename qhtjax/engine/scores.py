@@ -27,7 +27,7 @@ from qhtjax.tracing import held
 
 T = TypeVar("T")
 
-_KEPT_STATES = 600
+_KEPT_STATES, _KEPT_STEPS = 512, 64  # one for each block, and what the bins of a block need
 _FEWEST_LANES = 8  # which serve each other as baselines
 
 
@@ -80,7 +80,8 @@ def score(log_likelihood: Array) -> Array:
 
 def lay_out_reversibly(steppers: Steppers, count: int, bins: int, kept: int) -> Layout:
     """`lay_out` for reverse mode, which keeps more of each lane and takes longer over it."""
-    kept += _KEPT_STATES * sum(stepper.footprint for stepper in steppers)
+    kept += sum(_KEPT_STATES * min(x.state_size, x.footprint) for x in steppers)
+    kept += _KEPT_STEPS * sum(stepper.footprint for stepper in steppers)
     layout = lay_out(steppers, count, 4 * bins, kept)
     tile = max(layout.tile // 2, _FEWEST_LANES)  # the derivatives share the cache
     return Layout(tile, -(-layout.chunk // tile))

@@ -8,6 +8,7 @@ import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from qhtjax.engine.loop import Steppers
@@ -27,14 +28,17 @@ def on_host(*inputs: Any) -> bool:
     return is_concrete(inputs) and not is_staging()
 
 
-def call(function: Callable[..., T], *args: Any) -> T:
+def call(function: Callable[..., T], *args: Any, in_turn: bool = False) -> T:
     """Run `function(*args, tuned)` compiled, with `tuned` set on a CPU.
 
-    Only an outermost call can have wide vectors, and a differentiated one is not tuned.
+    Only an outermost call can have wide vectors, and a differentiated one is not tuned. With
+    `in_turn`, a CPU runs the members of a `vmap` one after another, each within the cache.
     """
     tuned = on_cpu()
     if not on_host(args):
-        return _staged(args, function=function) if tuned else compiled(function)(*args, False)
+        if not tuned:
+            return compiled(function)(*args, False)
+        return _staged(args, function=function, in_turn=in_turn)
     with _compiling:  # workers wait for one compilation instead of each doing it
         jitted: Any = compiled(function, **(_WIDE_VECTORS if tuned else {}))
         if threading.current_thread().name.startswith(WORKER):
@@ -47,12 +51,17 @@ def call(function: Callable[..., T], *args: Any) -> T:
 
 
 @eqx.filter_custom_jvp
-def _staged(args: tuple, *, function: Callable[..., T]) -> T:
-    return compiled(function)(*args, True)
+def _staged(args: tuple, *, function: Callable[..., T], in_turn: bool) -> T:
+    return compiled(_in_turn)(function, args) if in_turn else compiled(function)(*args, True)
+
+
+def _in_turn(function: Callable[..., T], args: tuple) -> T:
+    arrays, rest = eqx.partition(args, eqx.is_array)
+    return sequential_vmap(lambda arrays: function(*eqx.combine(arrays, rest), True))(arrays)
 
 
 @_staged.def_jvp
-def _staged_jvp(primals: tuple, tangents: tuple, *, function: Callable[..., T]) -> tuple[T, T]:
+def _staged_jvp(primals: tuple, tangents: tuple, *, function: Callable[..., T], **_: Any) -> tuple:
     primals = as_primals(primals, tangents)
     return eqx.filter_jvp(lambda args: compiled(function)(*args, False), primals, tangents)
 

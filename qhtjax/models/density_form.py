@@ -10,7 +10,7 @@ from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.solvers.rows import Rows
 
-_FEW = 3  # levels, which are unrolled and leave nothing to review
+_FEW = 3  # levels, which leave nothing to review
 
 
 class DensityForm(AbstractLinearForm):
@@ -20,7 +20,7 @@ class DensityForm(AbstractLinearForm):
     def __init__(self, stepper: QuantumStepper) -> None:
         dimension = stepper.structure.dimension
         self.stepper = stepper
-        self.space = Space((), dimension, dimension <= _FEW, stepper.basis)
+        self.space = Space((), dimension, stepper.unrolled, stepper.basis)
 
     @property
     def classes(self) -> Any:

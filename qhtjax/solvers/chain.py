@@ -1,7 +1,9 @@
 """One step of the splitting scheme: a chain of stages, averaged with its reverse."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any, TypeVar
 
 import equinox as eqx
 import jax
@@ -27,6 +29,8 @@ from qhtjax.solvers.stages import (
     tabulate,
 )
 
+T = TypeVar("T")
+
 
 class Chain(AbstractBinMap):
     """Stages applied in turn.
@@ -45,23 +49,30 @@ class Chain(AbstractBinMap):
     joined: MatrixStage | None
     structure: Structure = eqx.field(static=True)
 
+    def _in_each_order(self, run: Callable[[Stages], T]) -> list[T]:
+        """Orders that differ only in their arrays share a loop, which halves the compilation."""
+        both = self.forward, self.backward
+        if self.backward is None or len(set(map(jax.tree.structure, both))) > 1:
+            return [run(stages) for stages in both if stages is not None]
+        results = jax.lax.map(lambda first: run(either(first, *both)), np.array([True, False]))
+        return [jax.tree.map(itemgetter(k), results) for k in range(2)]
+
     def absorb(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
-        first, first_log = run_stages(self.forward, state, outcome)[:2]
+        results = self._in_each_order(lambda stages: run_stages(stages, state, outcome)[:2])
         if self.backward is None:
-            return first, first_log
-        second, second_log = run_stages(self.backward, state, outcome)[:2]
+            return results[0]
+        (first, first_log), (second, second_log) = results
         weights, shift = relative_weights((first_log, second_log), (trace(first), trace(second)))
         mean = rows.add(rows.scale(first, weights[0] / 2), rows.scale(second, weights[1] / 2))
         return mean, shift
 
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         blank = Outcome((None,) * self.structure.currents, (None,) * self.structure.counters)
-        first = run_stages(self.forward, state, blank, noise)[2]
+        drawn = self._in_each_order(lambda stages: run_stages(stages, state, blank, noise)[2])
         if self.backward is None:
-            return first
-        second = run_stages(self.backward, state, blank, noise)[2]
+            return drawn[0]
         swap = noise.uniforms[1] < self.order_matters[0] / 2
-        return jax.tree.map(lambda a, b: jnp.where(swap, b, a), first, second)
+        return jax.tree.map(lambda a, b: jnp.where(swap, b, a), *drawn)
 
     @property
     def _joins(self) -> bool:

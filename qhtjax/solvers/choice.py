@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from qhtjax.solvers import rows
-from qhtjax.solvers.counts import tail_sums
+from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Rows
 from qhtjax.tracing import once
 

@@ -15,14 +15,16 @@ from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.coordinates import populations, to_coordinates, to_matrix
 from qhtjax.solvers.generator import Flow
+from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.series import Powers, Series, expand, raised, rank
 from qhtjax.solvers.stages import AbstractStage, Taylor
-from qhtjax.tracing import forbid_derivative, once
+from qhtjax.tracing import forbid_derivative, once, tuned_for_cpu
 
 NEGLIGIBLE = 1e-10  # a chance of more counts in one bin that is below the noise's resolution
 MOST_DIRECT_COUNTS = 32  # in a bin, for a system too large for a table
 _FEW = 8  # with no more maps than this, applying all of them beats looking one up
+_FIRST, _MANY_LANES = 4, 16
 
 _NO_DERIVATIVE = (
     "A derivative through sampled clicks would be wrong: it misses how the parameters change "
@@ -71,11 +73,6 @@ def may_overflow(mean: Array, max_counts: int) -> Array:
 
 def count_powers(counters: int, max_counts: int) -> Powers:
     return Powers(((counters, max_counts),))
-
-
-def tail_sums(values: Array) -> Array:
-    """Entry n is the sum of the entries from n on, added from the small end."""
-    return jax.lax.cumsum(values, reverse=True)
 
 
 def draw_counts(tails: Rows, uniform: Array, counters: int, max_counts: int) -> Rows:
@@ -136,11 +133,14 @@ class ManyCountsStage(AbstractStage):
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         index = rank(outcome.counts, self.max_counts)
-        vectors = rows.stack(state).T
-        change = (self.series.entries[index] * vectors[:, None, :]).sum(-1)
-        kept = jnp.where(index[:, None] == 0, self.series.keep[None] * vectors, 0)
+        given = self.series, index, rows.stack(state)
+        if len(index) < _MANY_LANES or not tuned_for_cpu():
+            vectors = _looked_up(*given)
+        else:  # a table that is long only for safety's sake is hardly used beyond its start
+            routes = map(jax.checkpoint, (_among_the_first, _looked_up))
+            vectors = jax.lax.cond(index.max() < _FIRST, *routes, *given)
         log_scale = rows.log_of_power(self.series.exponents[index], vectors.dtype)
-        return rows.unstack((change + kept).T, state), log_scale
+        return rows.unstack(vectors, state), log_scale
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
         tails = self.tails @ rows.stack(state)
@@ -151,6 +151,19 @@ class ManyCountsStage(AbstractStage):
     def footprint(self) -> int:
         size, coordinates = self.tails.shape[-2:]
         return max(coordinates, size // coordinates)
+
+
+def _looked_up(series: Series, index: Array, vectors: Array) -> Array:
+    change = (series.entries[index] * vectors.T[:, None, :]).sum(-1).T
+    return change + jnp.where(index[None] == 0, series.keep[:, None] * vectors, 0)
+
+
+def _among_the_first(series: Series, index: Array, vectors: Array) -> Array:
+    products = series.entries[:_FIRST] @ vectors
+    chosen = products[0] + series.keep[:, None] * vectors
+    for position in range(1, _FIRST):
+        chosen = jnp.where(index[None] == position, products[position], chosen)
+    return chosen
 
 
 def tabulated_counts(quiet: Flow, clicks: list[Flow], max_counts: int) -> AbstractStage:

@@ -200,19 +200,26 @@ class Strong(eqx.Module):
 class GeneralStage(AbstractStage):
     """Conjugation by `exp(uL)` for any operator, by scaling and squaring in each lane.
 
-    Small systems also have the superoperator `back_action`, whose Taylor series is much faster
+    Small systems also have the `series` of its superoperator in powers of u, which is much faster
     and serves whenever no lane has an outlier.
     """
 
     operator: Array
-    back_action: Array | None
+    series: Array | None
     moments: Matrix
     strong: Strong | None
     channel: int = eqx.field(static=True)
 
+    @classmethod
+    def of(
+        cls, operator: Array, moments: Matrix, strong: Strong | None, channel: int
+    ) -> "GeneralStage":
+        series = _series(back_action(operator).matrix) if len(operator) <= _SMALL else None
+        return cls(operator, series, moments, strong, channel)
+
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         current, vectors = outcome.currents[self.channel], rows.stack(state)
-        if self.back_action is None:
+        if self.series is None:
             vectors, log = self._exponentiate(vectors, current)
         else:
             mild = 2 * norm(self.operator) * jnp.abs(current).max() <= TAYLOR_REACH
@@ -223,13 +230,10 @@ class GeneralStage(AbstractStage):
         return rows.unstack(vectors, state), log
 
     def _expand(self, vectors: Array, current: Array) -> tuple[Array, Array]:
-        columns = jnp.asarray(self.back_action).T[..., None]
-
-        def kick(vectors: Array) -> Array:
-            return sum(columns[j] * (vectors[j] * current)[None] for j in range(len(columns)))  # type: ignore[return-value]
-
-        order = Taylor.covering(TAYLOR_REACH, current.dtype).order
-        return vectors + taylor_change(kick, vectors, order), jnp.zeros_like(current)
+        terms, change = self.series @ vectors, 0.0
+        for term in reversed(list(terms.reshape(-1, *vectors.shape))):
+            change = (change + term) * current[None]
+        return vectors + change, jnp.zeros_like(current)
 
     def _exponentiate(self, vectors: Array, current: Array) -> tuple[Array, Array]:
         size = jnp.abs(jax.lax.stop_gradient(current)) * norm(self.operator)
@@ -347,9 +351,19 @@ def measure(measured: Array, channels: range, structure: Structure) -> list[Abst
             stages.append(NilpotentStage(kick, moments, degree, channel))
         else:
             extra = None if nilpotency else _strong(matrix, strong)
-            small = back_action(matrix).matrix if len(matrix) <= _SMALL else None
-            stages.append(GeneralStage(matrix, small, moments, extra, channel))
+            stages.append(GeneralStage.of(matrix, moments, extra, channel))
     return [*stages, ConjugationStage(after)]
+
+
+def _series(matrix: Array) -> Array:
+    """The terms `matrixⁿ/n!` from the first on, one below the other."""
+
+    def times(term: Array, power: Array) -> tuple[Array, Array]:
+        return (matrix @ term / power,) * 2
+
+    powers = 1 + np.arange(Taylor.covering(TAYLOR_REACH, matrix.dtype).order, dtype=matrix.dtype)
+    terms = jax.lax.scan(times, jnp.eye(len(matrix), dtype=matrix.dtype), powers)[1]
+    return terms.reshape(-1, len(matrix))
 
 
 def _diagonal(values: Array, channel: int) -> DiagonalStage:

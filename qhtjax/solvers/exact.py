@@ -16,10 +16,11 @@ from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
 from qhtjax.solvers.chain import split
 from qhtjax.solvers.coordinates import populations, trace
-from qhtjax.solvers.counts import draw_counts, tail_sums
+from qhtjax.solvers.counts import draw_counts
 from qhtjax.solvers.generator import back_action
 from qhtjax.solvers.near_identity import LARGEST_NORM
 from qhtjax.solvers.ramps import sliced_counts
+from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.series import Powers, expand, rank
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin

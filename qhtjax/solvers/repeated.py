@@ -21,11 +21,18 @@ _FEWEST = 3  # detectors that are worth a loop
 
 
 class RepeatedStage(AbstractStage):
-    """`stages` has a first axis over detectors, each of which numbers its `channels` from 0."""
+    """`stages` has a first axis over detectors, each of which numbers its `channels` from 0.
+
+    They act in the given `order`, which is its own inverse.
+    """
 
     stages: Stages
     channels: tuple[range, ...] = eqx.field(static=True)
-    reverse: bool = eqx.field(static=True, default=False)
+    order: Array
+
+    @classmethod
+    def of(cls, stages: Stages, channels: tuple[range, ...]) -> "RepeatedStage":
+        return cls(stages, channels, jnp.arange(len(channels), dtype=jnp.int32))
 
     def _gather(self, values: Rows, offset: int = 0) -> tuple[Array, ...]:
         """For each of a detector's channels, the `(detectors, lanes)` values."""
@@ -35,15 +42,17 @@ class RepeatedStage(AbstractStage):
     def _run(
         self, state: Rows, outcome: Outcome, noise: Noise | None
     ) -> tuple[Rows, Array, Outcome]:
-        def step(vectors: Rows, inputs: Any) -> tuple[Rows, Any]:
+        def step(vectors: Rows, detector: Array) -> tuple[Rows, Any]:
+            stages, *given = jax.tree.map(
+                lambda x: jnp.asarray(x)[detector], (self.stages, outcome, noise)
+            )
             vectors, scale = bring_into_range(vectors, trace(vectors))
-            after, log, outcome = run_stages(inputs[0], vectors, *inputs[1:])
-            return rows.conform(after, vectors), (scale + log, outcome)
+            after, log, own = run_stages(stages, vectors, *given)
+            return rows.conform(after, vectors), (scale + log, own)
 
         start = rows.unstack(rows.stack(state), state)
-        inputs: Any = self.stages, outcome, noise
-        state, (logs, outcome) = jax.lax.scan(step, start, inputs, reverse=self.reverse)
-        return state, logs.sum(0), outcome
+        state, (logs, drawn) = jax.lax.scan(step, start, self.order)
+        return state, logs.sum(0), jax.tree.map(lambda x: x[self.order], drawn)
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         return self._run(state, Outcome(self._gather(outcome.currents), ()), None)[:2]
@@ -61,7 +70,7 @@ class RepeatedStage(AbstractStage):
         return dataclasses.replace(self, stages=tuple(stage.pruned() for stage in self.stages))
 
     def reversed(self) -> "RepeatedStage":
-        return dataclasses.replace(self, reverse=not self.reverse)
+        return dataclasses.replace(self, order=self.order[::-1])
 
     @property
     def footprint(self) -> int:
@@ -95,4 +104,4 @@ def _repeat(measured: Array, detectors: tuple[range, ...], structure: Structure)
         chain = measure(operators, range(len(operators)), alone)
         return tuple(tabulate(chain, {}) if structure.tabulate else chain)
 
-    return RepeatedStage(jax.vmap(stages)(measured[np.array(detectors)]), detectors)
+    return RepeatedStage.of(jax.vmap(stages)(measured[np.array(detectors)]), detectors)

@@ -9,7 +9,8 @@ from jax import Array
 from qhtjax.models.adaptive.steered import AbstractSteered, DisplacedCountsStage, Settings
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.counts import count_powers, draw_counts, tail_sums
+from qhtjax.solvers.counts import count_powers, draw_counts
+from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.stages import AbstractStage
 

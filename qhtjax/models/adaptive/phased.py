@@ -30,8 +30,6 @@ from qhtjax.solvers.repeated import RepeatedStage
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.stages import FULL_REACH, AbstractStage, ConjugationStage, Stages, run_stages
 
-_SMALL = 4  # levels up to which a kick has a superoperator
-
 
 class Spectrum(eqx.Module):
     """A normal operator's eigenvalues, each drawn by its population times its weight."""
@@ -117,8 +115,7 @@ def measure_at_any_phase(
     moments, degree = _moments(pair, effect), 2 * (nilpotency - 1)
 
     def general(matrix: Array) -> AbstractStage:
-        table = back_action(matrix).matrix if len(matrix) <= _SMALL else None
-        return GeneralStage(matrix, table, moments, None, 0)
+        return GeneralStage.of(matrix, moments, None, 0)
 
     exponents = pair if nilpotency == 2 else jnp.concatenate([pair, -(pair @ operator) / 2])
     kicks: Stages
@@ -127,7 +124,7 @@ def measure_at_any_phase(
         kicks = tuple(NilpotentStage(x, moments, degree, k) for k, x in enumerate(tables))
     else:
         numbers = tuple(range(k, k + 1) for k in range(len(exponents)))
-        kicks = (RepeatedStage((jax.vmap(general)(exponents),), numbers),)
+        kicks = (RepeatedStage.of((jax.vmap(general)(exponents),), numbers),)
     spectrum = None if nilpotency else _spectrum(operator, effect, strong)  # type: ignore[assignment]
     stage = PhasedStage(kicks, moments, spectrum, None, channel)
     return [ConjugationStage(before), stage, ConjugationStage(after)]

@@ -21,10 +21,10 @@ from qhtjax.solvers.counts import (
     DirectCountsStage,
     count_powers,
     draw_counts,
-    tail_sums,
 )
 from qhtjax.solvers.generator import Generator, back_action, weighted
 from qhtjax.solvers.near_identity import norm
+from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.series import raised, rank
 from qhtjax.solvers.solver import AbstractBinSolver, Bin

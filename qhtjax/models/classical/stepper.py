@@ -19,6 +19,8 @@ from qhtjax.solvers.classical.mixing import MixedEmission
 from qhtjax.solvers.classical.offset import Offset
 from qhtjax.solvers.rows import Matrix, Rows
 
+_FEW_NODES = 256
+
 
 class ClassicalStepper(AbstractHiddenStepper):
     """`rates` holds the signals and then the click rates, as `(channels, nodes)`.
@@ -66,7 +68,8 @@ class ClassicalStepper(AbstractHiddenStepper):
 
     @property
     def forgets(self) -> bool:
-        return self.classes is None and self.guard.idle and not (self.twinned or self.space.cells)
+        small = self.state_size <= _FEW_NODES  # one record of more fills the vectors by itself
+        return small and self.classes is None and self.guard.idle and not self.twinned
 
     @property
     def shallow(self) -> bool:

@@ -165,6 +165,7 @@ def plan(
         precision=timeline.dtype,
         leaks=None if leaks is None else leak_functional(leaks, basis),
         pulsed=pulsed,
+        traced=not concrete,
     )
 
 

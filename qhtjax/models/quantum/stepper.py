@@ -123,6 +123,7 @@ class QuantumStepper(AbstractStepper):
         watch: Whether `review` judges the step on the states visited.
         leaks: The functional of `truncation.leak_rates`, or `None`.
         pulsed: Whether levels are held in the classes of each block, in place of `classes`.
+        traced: Whether the maps were built from traced values.
     """
 
     timeline: Timeline
@@ -142,6 +143,12 @@ class QuantumStepper(AbstractStepper):
     precision: np.dtype = eqx.field(static=True)
     leaks: Matrix | None = None
     pulsed: bool = eqx.field(static=True, default=False)
+    traced: bool = eqx.field(static=True, default=False)
+
+    @property
+    def unrolled(self) -> bool:
+        """Products of matrices differentiate faster than a traced qutrit's many scalars."""
+        return self.structure.dimension <= _UNROLLED - self.traced
 
     @property
     def max_counts(self) -> int:
@@ -177,8 +184,7 @@ class QuantumStepper(AbstractStepper):
         return 2 * self.structure.dimension**2
 
     def start(self, lanes: int, memory: Memory | None = None) -> State:
-        dimension = self.structure.dimension
-        unrolled, held = dimension <= _UNROLLED, None
+        unrolled, held = self.unrolled, None
         classes, passed = self.classes, None
         if self.pulsed:
             passed = jnp.zeros(lanes, jnp.int32)
@@ -321,7 +327,7 @@ class QuantumStepper(AbstractStepper):
         return small and one_detector and self.elementwise() is not None
 
     def elementwise(self) -> "QuantumStepper | None":
-        if self.structure.dimension > _UNROLLED or self.maps is None or not self.maps.elementwise:
+        if not self.unrolled or self.maps is None or not self.maps.elementwise:
             return None
         if self.leaks is not None:
             return None

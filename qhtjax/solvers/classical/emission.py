@@ -12,7 +12,8 @@ from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
 from qhtjax.solvers.choice import choose
 from qhtjax.solvers.coordinates import relative_weights
-from qhtjax.solvers.counts import draw_counts, tail_sums
+from qhtjax.solvers.counts import draw_counts
+from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Rows, across, down, each
 from qhtjax.tracing import forbid_derivative
 

@@ -17,6 +17,7 @@ from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.classical.emission import AbstractClassicalMap, Emission
 from qhtjax.solvers.near_identity import MAX_DOUBLINGS, halvings, norm, repeat, taylor_change
+from qhtjax.solvers.reductions import sum_over
 from qhtjax.solvers.rows import Rows
 
 _SLICES = 4  # doublings, beyond one slice a node, after which a jump's place in its slice is lost
@@ -41,9 +42,9 @@ class Paths(AbstractClassicalMap):
         masses = self.chances @ vectors
         weights, log = self.emission.likelihoods(masses, outcome)
         if nodes < size:
-            moved = ((self.moved.mT @ vectors) * weights[None, size:]).sum(1)
+            moved = sum_over((self.moved.mT @ vectors) * weights[None, size:], 1)
         else:
-            moved = ((self.moved @ weights[size:]) * vectors[None]).sum(1)
+            moved = sum_over((self.moved @ weights[size:]) * vectors[None], 1)
         return rows.unstack(masses[:size] * weights[:size] + moved, state), log
 
     def draw(self, state: Rows, noise: Noise) -> Outcome:

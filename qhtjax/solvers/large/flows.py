@@ -12,12 +12,13 @@ from jax import Array
 
 from qhtjax.solvers import near_identity
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.counts import count_powers, draw_counts, tail_sums
+from qhtjax.solvers.counts import count_powers, draw_counts
 from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial
 from qhtjax.solvers.large.generator import Flow
 from qhtjax.solvers.large.planes import Planes
 from qhtjax.solvers.large.stencil import Stencil, Taps, taps_of
+from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.series import raised, rank
 from qhtjax.solvers.sparse import Banded, along, is_diagonal
 

@@ -12,7 +12,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from qhtjax.solvers.coordinates import bounded_entry
-from qhtjax.solvers.large.planes import Planes, sum_rows
+from qhtjax.solvers.large.planes import Planes
+from qhtjax.solvers.reductions import sum_over
 from qhtjax.solvers.sparse import AbstractOperator, Banded, along, total
 
 _FEW_BANDS = 5
@@ -99,7 +100,7 @@ def _coherences(states: Planes, below: int) -> Planes:
 
 
 def weight(states: Planes) -> Array:
-    return sum_rows(masses(states))
+    return sum_over(masses(states), 0)
 
 
 def bands_of(operator: Banded) -> Bands:
@@ -115,7 +116,7 @@ def mean(operator: AbstractOperator | Bands, states: Planes) -> Planes:
         for offset, band in operator.items():
             met = _coherences(states, offset)
             weighted = band[max(0, -offset) :][: len(met.real), None] * met
-            terms.append(weighted.map(sum_rows))
+            terms.append(weighted.map(lambda plane: sum_over(plane, 0)))
         return total(terms)
     array = to_array(states)
     if are_kets(states):

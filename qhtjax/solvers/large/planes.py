@@ -11,11 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.tracing import on_cpu, with_tangent
-
 T = TypeVar("T")
-
-_SUMMED_IN_TURN = 512  # rows, beyond which that would lose digits
 
 
 def _plus(first: Any, second: Any) -> Any:
@@ -83,17 +79,6 @@ class Planes(eqx.Module):
 
     def as_complex(self) -> Array:
         return jax.lax.complex(*jax.tree.leaves(self.full))
-
-
-def sum_rows(plane: Array) -> Array:
-    """The sum over the first axis. On a CPU, XLA would store each term of a plain one first."""
-    if not on_cpu() or len(plane) > _SUMMED_IN_TURN:
-        return plane.sum(0)
-
-    def in_turn(plane: Array) -> Array:
-        return jax.lax.reduce(plane, np.zeros((), plane.dtype), lambda a, b: a - -b, (0,))
-
-    return with_tangent(in_turn, lambda change: change.sum(0), plane)
 
 
 def without_zeros(tree: T) -> T:
