@@ -51,7 +51,7 @@ class Chain(AbstractBinMap):
 
     def _in_each_order(self, run: Callable[[Stages], T]) -> list[T]:
         """Orders that differ only in their arrays share a loop, which halves the compilation."""
-        both = self.forward, self.backward
+        both: Any = self.forward, self.backward
         if self.backward is None or len(set(map(jax.tree.structure, both))) > 1:
             return [run(stages) for stages in both if stages is not None]
         results = jax.lax.map(lambda first: run(either(first, *both)), np.array([True, False]))

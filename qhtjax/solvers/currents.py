@@ -230,7 +230,7 @@ class GeneralStage(AbstractStage):
         return rows.unstack(vectors, state), log
 
     def _expand(self, vectors: Array, current: Array) -> tuple[Array, Array]:
-        terms, change = self.series @ vectors, 0.0
+        terms, change = jnp.asarray(self.series) @ vectors, 0.0
         for term in reversed(list(terms.reshape(-1, *vectors.shape))):
             change = (change + term) * current[None]
         return vectors + change, jnp.zeros_like(current)

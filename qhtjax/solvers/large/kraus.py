@@ -20,7 +20,7 @@ from qhtjax.solvers.large import forms
 from qhtjax.solvers.large.exponential import Exponential, Polynomial
 from qhtjax.solvers.large.generator import Flow
 from qhtjax.solvers.large.planes import Planes
-from qhtjax.solvers.large.stencil import Stencil
+from qhtjax.solvers.large.stencil import Stencil, Taps
 from qhtjax.solvers.near_identity import NearIdentity, exponential, inverse_root
 from qhtjax.solvers.sparse import AbstractOperator, Banded, Dense, along, shift
 from qhtjax.tracing import apart
@@ -102,7 +102,7 @@ class ShiftKraus(AbstractKraus):
 
         def stencil(axis: int, coefficients: Planes, bands: Planes) -> Stencil:
             """Each lane's operator along the first axis, or its conjugate along the second."""
-            taps = {}
+            taps: Taps = {}
             for n in range(len(self.effects)):
                 own, k = bands[n, :, None] * coefficients[n, None], n * self.offset
                 if forms.are_kets(states):

@@ -17,10 +17,12 @@ from qhtjax.solvers.large.flows import AbstractLink
 from qhtjax.solvers.large.generator import Currents, multiple_of_identity
 from qhtjax.solvers.large.kraus import AbstractKraus
 from qhtjax.solvers.large.planes import Planes
+from qhtjax.solvers.reductions import sum_over
 from qhtjax.solvers.rows import binary_exponent, log_of_power, power_of_two
 from qhtjax.solvers.sparse import total
 from qhtjax.tracing import apart, once
 
+_SAFE_TERMS = 9  # up to which no outcome that is drawn can leave the range of a float
 _WIDEST_GAUSSIAN = 1.25  # the variance up to which a normal operator's outcome is drawn as one
 
 
@@ -122,19 +124,24 @@ class SeriesMeasurement(AbstractLink):
     channels: range = eqx.field(static=True)
     normal: bool = eqx.field(static=True)
 
-    def _coefficients(self, outcome: Outcome, chances: Array) -> tuple[Planes, Array]:
+    def _polynomials(self, value: Planes, shrink: Any, terms: int) -> Planes:
+        """Each lane's hₙ(u) times `shrinkⁿ`."""
+        value, variance = value * shrink, total([x * x for x in self.amplitudes]) * shrink**2
+        units = [Planes(jnp.ones_like(value.part)), value]
+        for n in range(2, terms):
+            units.append((value * units[-1] - variance * units[-2] * (n - 1) ** 0.5) * n**-0.5)
+        stacked = jax.tree.map(_stack, *(unit.full for unit in units))
+        return Planes(stacked.real) if value.imag is None and variance.imag is None else stacked
+
+    def _coefficients(self, outcome: Outcome, chances: Array, drawn: bool) -> tuple[Planes, Any]:
         """Each lane's hₙ(u) and the log of a factor left out of them, to keep outliers in range."""
         dtype, pairs = chances.dtype, zip(self.amplitudes, self.channels, strict=True)
         value = total([x * outcome.currents[k] for x, k in pairs])
+        if drawn and len(chances) <= _SAFE_TERMS:
+            return self._polynomials(value, 1.0, len(chances)), 0.0
         size = jax.lax.stop_gradient(total(list(map(jnp.abs, jax.tree.leaves(value)))))
         excess = once(jnp.maximum(binary_exponent(size) - 1, 0))
-        shrink = power_of_two(-excess, dtype)
-        value, variance = value * shrink, total([x * x for x in self.amplitudes]) * shrink**2
-        units = [Planes(jnp.ones_like(size)), value]
-        for n in range(2, len(chances)):
-            units.append((value * units[-1] - variance * units[-2] * (n - 1) ** 0.5) * n**-0.5)
-        stacked = jax.tree.map(_stack, *(unit.full for unit in units))
-        stacked = Planes(stacked.real) if value.imag is None and variance.imag is None else stacked
+        stacked = self._polynomials(value, power_of_two(-excess, dtype), len(chances))
 
         exponents = np.arange(len(chances), dtype=np.int32)[:, None] * excess[None]
         chances, info = jax.lax.stop_gradient(chances), jnp.finfo(dtype)
@@ -149,9 +156,10 @@ class SeriesMeasurement(AbstractLink):
         prepared = self.kraus.prepare(state)
         chances = self.kraus.chances(prepared)
         outcome = outcome if noise is None else self._draw(prepared, chances, noise, outcome)
-        coefficients, shift = self._coefficients(outcome, chances)
+        coefficients, shift = self._coefficients(outcome, chances, noise is not None)
         after, log = forms.normalise(self.kraus.combine(coefficients, prepared))
-        return after, log + 2 * shift - forms.log_weight(state), outcome
+        before = sum_over(chances, 0)
+        return after, log + 2 * shift - jnp.log(jnp.where(before > 0, before, 1)), outcome
 
     def _draw(self, prepared: Planes, chances: Array, noise: Noise, outcome: Outcome) -> Outcome:
         quanta = np.arange(len(chances), dtype=chances.dtype) @ chances
