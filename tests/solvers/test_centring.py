@@ -132,3 +132,14 @@ def test_a_sparse_system_keeps_its_digits():
 def test_kets_refuse_an_offset():
     with pytest.raises(ValueError, match="multiple of the identity"):
         qht.log_likelihood(many_levels(80, 1.0, OFFSET), record(2 * OFFSET))
+
+
+def test_an_adaptive_detector_refuses_an_offset():
+    turning = qht.FiniteStateController(settings=[[0.0], [0.0]], transitions=[[1], [0]])
+    detectors = [
+        qht.Homodyne(sigma_z + OFFSET * ONE),
+        qht.Adaptive(qht.Counter(sigma_minus), turning),
+    ]
+    model = qht.QuantumModel(initial=PLUS, detectors=detectors)
+    with pytest.raises(ValueError, match="multiple of the identity"):
+        qht.simulate(model, key=KEY, dt=DT, duration=1)

@@ -19,6 +19,7 @@ from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum import planning, routes
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, state_status
+from qhtjax.models.quantum.offsets import refuse_offsets
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
 from qhtjax.models.quantum.timeline import Timeline
@@ -70,6 +71,7 @@ def plan(
     solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
     finite, general = _by_kind(controls)
     _check_size(SwitchedEquation(system, finite))
+    refuse_offsets(pin_functions(system), clock, dtype, "an adaptive detector")
     leaks = leak_rates(pin_functions(system), clock, dtype, truncated)
     system, state = system.map_matrices(dense), as_density_matrix(initial)
     powers, basis = tuple(map(nilpotency, system.current_operators)), measurement_basis(system)
@@ -146,6 +148,7 @@ def plan(
         watch=watch,
         precision=timeline.dtype,
         leaks=leaks,
+        traced=not concrete,
     )
     crowded = _room_for_counts(survey, most) if draws and added is not None else np.inf
     limits = (array_module(x).asarray(x, dtype) for x in (stiff, crowded))

@@ -11,6 +11,7 @@ from qhtjax.models.modulated import terms
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.timeline import envelope
 from qhtjax.solvers.centring import LEAST_CENTRE, Centring
+from qhtjax.solvers.formats import structured
 from qhtjax.tracing import is_concrete
 
 _MOST_UNCENTRED = 8.0  # in the units of one bin; it costs float32 about 2e-5 nats a bin
@@ -59,3 +60,12 @@ def loses_digits(equation: MasterEquation, clock: Clock, dtype: Any) -> bool:
         if is_concrete(each, clock.dt)
     )
     return any(size > _MOST_UNCENTRED for size in sizes)
+
+
+def refuse_offsets(equation: MasterEquation, clock: Clock, dtype: Any, run: str) -> None:
+    """For a `run` that cannot take the offset out."""
+    if loses_digits(equation.map_matrices(structured), clock, dtype):
+        raise ValueError(
+            f"A measured operator holds a large multiple of the identity, which costs {run} its "
+            "digits in float32. Subtract that from the operator and the record, or enable float64."
+        )

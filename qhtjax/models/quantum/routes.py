@@ -19,7 +19,7 @@ from qhtjax.models.quantum.large import planning as large
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.structure import commute, is_reducible, is_understood, matrices
 from qhtjax.models.quantum.large.timeline import is_known
-from qhtjax.models.quantum.offsets import loses_digits
+from qhtjax.models.quantum.offsets import loses_digits, refuse_offsets
 from qhtjax.models.quantum.planning import TABULATED, Request
 from qhtjax.models.quantum.stepper import KetMemory, Memory
 from qhtjax.models.quantum.truncation import Truncated
@@ -118,12 +118,7 @@ def plan_kets(
             "`dt`, or give `initial` as a density matrix."
         )
     request = _request(equation, initial, clock, solver, dtype, max_counts, draws, truncated, alone)
-    if loses_digits(request.equation, clock, dtype):
-        raise ValueError(
-            "A measured operator holds a large multiple of the identity, which costs a run on kets "
-            "its digits in float32. Subtract that from the operator and the record, enable "
-            "float64, or give `initial` as a density matrix."
-        )
+    refuse_offsets(request.equation, clock, dtype, "a run on kets")
     return large.plan(request, kets=True, shows_kets=True)
 
 
