@@ -48,3 +48,4 @@ def _share_compiled_code(tmp_path_factory):
 def _free_compiled_code():
     yield
     jax.clear_caches()
+    gc.collect()  # on JAX 0.10, a trace in float64 spoils its NumPy constants for float32

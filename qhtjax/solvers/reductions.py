@@ -13,7 +13,8 @@ from jax import Array
 from qhtjax.tracing import tuned_for_cpu, with_tangent
 
 _WRITTEN_OUT = 12  # terms
-_SUMMED_IN_TURN = 512  # rows, beyond which that would lose digits
+_SUMMED_IN_TURN = 16  # rows, beyond which a walk down a column misses the cache
+_LONGEST = 512  # rows, beyond which only a plain sum keeps its digits
 _AS_A_PRODUCT = 64  # rows
 
 
@@ -24,8 +25,10 @@ def sum_over(array: Array, axis: int) -> Array:
         return functools.reduce(
             jnp.add, (array[(slice(None),) * axis + (k,)] for k in range(array.shape[axis]))
         )
-    if axis or len(array) > _SUMMED_IN_TURN:
+    if axis or array.ndim != 2 or len(array) > _LONGEST:
         return array.sum(axis)
+    if len(array) > _SUMMED_IN_TURN:
+        return np.ones(len(array), array.dtype) @ array
 
     def in_turn(array: Array) -> Array:  # XLA fuses a reduction that it does not know for a sum
         return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - -b, (0,))

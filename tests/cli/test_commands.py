@@ -31,6 +31,7 @@ def run(capsys, tmp_path, monkeypatch):
 
 
 @needs_emitter
+@pytest.mark.thorough
 def test_decide_on_the_measured_emitter(run):
     status, out, _ = run("decide", "blinking-emitter", EMITTER, "--dt", "1e-6")
     assert status == 0
@@ -168,7 +169,7 @@ def test_the_quantum_limit_of_a_random_force_against_a_determinant():
     assert limit.exponent == approx(expected, rel=1e-5)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_errors_of_gaussian_models_come_with_exact_values_and_bounds(run, tmp_path, monkeypatch):
     line = "errors", "force-detection", "--trajectories", 4000
     result = json.loads(run(*line, "--json")[1])

@@ -293,7 +293,7 @@ def test_float32_under_jit_and_vmap(float32):
     close(found[1], results(0.5), 1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_float32_does_not_take_close_models_for_equal_ones(float32):
     @eqx.filter_jit
     def false_alarm(noise):

@@ -120,7 +120,7 @@ def test_the_roc_curve_has_its_boundary_term_at_any_threshold(given):
         assert_mean(found, exact, sigmas=6, bias=0.02 * abs(exact).max() + 1e-3)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_counts_make_errors_jump_and_a_dark_source_has_a_derivative():
     def sampled(rates, key):
         solver = qht.Splitting(max_counts=20)
@@ -171,7 +171,7 @@ def entropy(point, key):
     return qht.relative_entropy(*pair, key=key, trajectories=2000, **SHORT).under_h1.value
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "sampled, mode",
     [

@@ -161,13 +161,16 @@ def dephased(omega):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "build, dt, traced",
-    [
-        (lambda omega: atom(omega, 0.6), 1e-2, False),
-        (lambda omega: atom(omega, phase=1.0), 1e-4, False),
-        (lambda omega: atom(omega, phase=1.0), 1e-3, True),
-        (lambda omega: atom(omega, 0.99, qht.Counter), 1e-3, False),
-        (dephased, 1e-3, False),
-    ],
+    costly(
+        [
+            (lambda omega: atom(omega, 0.6), 1e-2, False),
+            (lambda omega: atom(omega, phase=1.0), 1e-4, False),
+            (lambda omega: atom(omega, phase=1.0), 1e-3, True),
+            (lambda omega: atom(omega, 0.99, qht.Counter), 1e-3, False),
+            (dephased, 1e-3, False),
+        ],
+        2,
+    ),
 )
 def test_float32_lasts_a_million_bins(build, dt, traced):
     h0, h1 = build(1.0), build(2.0)

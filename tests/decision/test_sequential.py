@@ -21,6 +21,7 @@ def within(estimate, expected, sigmas=4, bias=0.0):
     return np.all(abs(estimate.value - expected) < sigmas * estimate.standard_error + bias)
 
 
+@pytest.mark.thorough
 def test_constant_signals_meet_walds_formulas_at_rates_of_1e9():
     unit, dt = 1e9, 0.01
     threshold = np.log(9999) - OVERSHOOT * 2 * dt**0.5

@@ -91,7 +91,7 @@ class TestConstantSignals:
         assert np.isnan(moments.value).tolist() == [False, True]
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize("sampler, signal", [("direct", 3.0), ("tilted", 5.5)])
 def test_intervals_cover_over_200_keys(sampler, signal, float32):
     def run(key):
@@ -109,7 +109,7 @@ def test_intervals_cover_over_200_keys(sampler, signal, float32):
         assert abs(np.nanmean(values) - expected) < 4 * np.nanstd(values) / 200**0.5
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_moment_with_a_heavy_tail_is_refused(float32):
     """μ(1.3) is 2.17. Every population misses the tail, and they would agree on about 1.8."""
     options = {"key": KEY, "dt": 0.1, "duration": 20, "trajectories": 4096, "throw": False}
@@ -167,7 +167,7 @@ def test_outcomes_that_one_hypothesis_forbids():
     assert entropy.under_h1.value == entropy.rate_under_h1.value == np.inf
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_chernoff_rate_of_the_counting_atom():
     models = atom(2.0, detector=qht.Counter), atom(4.0, detector=qht.Counter)
     bounds = qht.chernoff(*models, **OPTIONS | {"dt": 0.032, "duration": 40})
@@ -209,7 +209,7 @@ def test_error_bars_cover_the_error_of_the_time_step(float32):
         assert estimate.low < truth.low < truth.high < estimate.high
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_a_coarse_step_widens_the_bars_of_errors_and_exponents():
     """`ExactMap` gives the false alarms 0.0388 ± 0.0012, and the default solver a third less."""
     models, options = (atom(1.0), atom(2.0)), OPTIONS | {"dt": 0.3, "duration": 150}

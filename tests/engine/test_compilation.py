@@ -9,7 +9,7 @@ import pytest
 
 import qhtjax as qht
 from qhtjax.operators import sigma_minus, sigma_z
-from tests.support import KEY, atom, random_model
+from tests.support import KEY, atom, costly, random_model
 
 
 def test_importing_changes_no_setting_and_loads_no_extra():
@@ -22,7 +22,8 @@ def test_importing_changes_no_setting_and_loads_no_extra():
 
 
 @pytest.mark.parametrize(
-    "solver, detectors", [(None, "hc"), (qht.ExactMap(order=4), "h"), (diffrax.Heun(), "h")]
+    "solver, detectors",
+    costly([(None, "hc"), (qht.ExactMap(order=4), "h"), (diffrax.Heun(), "h")], 1, 2),
 )
 def test_no_product_can_run_in_tf32(solver, detectors, float32):
     def run(model):

@@ -146,8 +146,8 @@ def test_kernel_lowers_and_matches_the_xla_loop(name, emulated_kernel):
 
 @pytest.mark.parametrize(
     "name",
-    [pytest.param("Dolinar", marks=pytest.mark.slow)]
-    + [pytest.param(x, marks=pytest.mark.thorough) for x in ("Gaussian", "chain, both", "counter")],
+    [pytest.param("Gaussian", marks=pytest.mark.slow)]
+    + [pytest.param(x, marks=pytest.mark.thorough) for x in ("Dolinar", "chain, both", "counter")],
 )
 def test_a_tilted_stride_is_one_kernel(name, emulated_kernel):
     steppers = planned(name, BINS)

@@ -233,7 +233,7 @@ def test_a_record_that_favours_an_empty_level_spoils_no_derivative(float32):
     assert jax.grad(function)(1.0) == approx(-360, rel=1e-5)  # of -2kY - 2k²T
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_hessian_matches_brute_force():
     def exact(omega):
         return exact_filter(atom(omega, 0.8, qht.Counter), CLICKS)[0]

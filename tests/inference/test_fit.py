@@ -352,3 +352,15 @@ def test_a_ripple_on_the_likelihood_is_not_taken_for_its_top():
     found = qht.fit(weak, 0.5, record)
     assert found.log_likelihood >= qht.log_likelihood(weak(0.4), record)
     assert abs(found.parameters - 0.4) < 0.04  # the width of the hill under the ripples
+
+
+@pytest.mark.slow
+def test_a_fit_leaves_the_users_arrays_usable_in_float32(float32):
+    shares = np.array([1.0, 2.0])
+
+    def source(rate):
+        return qht.MarkovModel(rates=[[0]], initial=[1], click_rates=[(rate * shares).sum()])
+
+    qht.fit(source, 1.0, qht.Record(dt=1.0, counts=[3, 5, 4, 4]), autodiff=True, progress=False)
+    for _ in range(2):
+        assert (jax.numpy.float32(2) * shares).tolist() == [2, 4]

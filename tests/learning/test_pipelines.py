@@ -97,7 +97,7 @@ class Readout(eqx.Module):
         return self.head(result.expectations[-1].real)[0], result.log_likelihood
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_training_reaches_the_layers_on_both_sides_of_a_filter_and_the_model_in_it():
     spin = qht.QuantumModel(
         initial=np.eye(2) / 2, detectors=[qht.Homodyne(qht.Modulated(0.2, sigma_z))]

@@ -34,6 +34,7 @@ def twins(dynamics, noise, observation, grid):
     return exact, on_grid
 
 
+@pytest.mark.thorough
 def test_fourth_order_in_one_dimension():
     """Against the same bins on a fine grid, so that the error of the bins cancels."""
     grids = [[qht.Axis(-7, 7, points)] for points in (36, 72, 1500)]

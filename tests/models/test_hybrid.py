@@ -140,7 +140,7 @@ def spin_in(hidden, hamiltonian, detector=None):
     return qht.HybridModel(hidden=hidden, system=spin)
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_what_the_cells_cannot_follow_is_refused():
     """A fast switch during an early pulse, a switched dark rate, and a slow field's dephasing."""
     fast = qht.MarkovModel(rates=100 * RATES, initial=START)
@@ -203,7 +203,7 @@ def pushed_particle(points):
     )
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     "models",
     costly(

@@ -229,7 +229,7 @@ def test_the_papers_notation_for_correlated_channels():
     assert result.final_state[0, 1] == approx(dephasing * weights.prod() ** 0.5 / weights.sum())
 
 
-@pytest.mark.slow
+@pytest.mark.thorough
 def test_basis_time_unit_and_channel_order_change_no_likelihood():
     model = random_model(3, 2, "hch")
     record = qht.simulate(model, key=KEY, dt=0.05, duration=2.0).record

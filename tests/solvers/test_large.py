@@ -60,7 +60,7 @@ CASES = {
 
 
 @slow
-@pytest.mark.parametrize("name", CASES)
+@pytest.mark.parametrize("name", costly(CASES, "kets"))
 def test_sparse_operators_agree_with_dense_ones(name, monkeypatch):
     model = CASES[name]
 
@@ -299,7 +299,7 @@ def test_when_results_are_kets():
         qht.log_likelihood(large, noise(large), solver=qht.Splitting(substeps=2))
 
 
-@slow
+@pytest.mark.thorough
 def test_drawn_kets_have_the_right_mean_and_stream_back():
     small, large = embedded([qht.Counter(FIRST), qht.Heterodyne(SECOND)])
     drawn = qht.simulate(large, key=KEY, dt=0.05, duration=0.75, trajectories=256)

@@ -1,5 +1,6 @@
 """Maximum likelihood over a pytree of parameters."""
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -74,12 +75,12 @@ def fit(
             f"`start` holds {count:,} numbers, and the limit is {MOST_PARAMETERS:,}. For more, "
             "give the gradient of `qht.log_likelihood` to an Optax optimiser."
         )
-    with jax.enable_x64(True), _Progress(progress) as bar:
+    with jax.enable_x64(True), _Progress(progress) as bar, contextlib.ExitStack() as opened:
         if not isinstance(build(layout.tree(layout.vector)), list):
             records = batched(records)
         likelihood = Likelihood(build, layout, records, solver)
         box = _box(likelihood)
-        likelihood = _ready(likelihood, autodiff, box.free.sum() > _FEW)
+        likelihood = _ready(likelihood, autodiff, box.free.sum() > _FEW, opened)
         surface = Surface(likelihood, box, bar.report)
         summit = search(surface, box.point(layout.vector), most)
         if summit.shape.distance < CLOSE_ENOUGH:
@@ -104,7 +105,9 @@ class _Progress(tqdm.tqdm):
         self.update()
 
 
-def _ready(concrete: Likelihood, autodiff: bool | None, many: bool) -> Likelihood:
+def _ready(
+    concrete: Likelihood, autodiff: bool | None, many: bool, opened: contextlib.ExitStack
+) -> Likelihood:
     """The likelihood to use, sized for the start and checked there."""
     start = concrete.layout.vector
     # A concrete run is compiled again for each new Python function, such as a pulse shape.
@@ -113,6 +116,7 @@ def _ready(concrete: Likelihood, autodiff: bool | None, many: bool) -> Likelihoo
         chosen = TracedLikelihood(
             concrete.build, concrete.layout, concrete.records, concrete.solver
         )
+        opened.callback(chosen.close)
         try:
             chosen.size_solver(start, ())
             if not np.isfinite(chosen.value(start)):

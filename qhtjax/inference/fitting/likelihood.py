@@ -5,6 +5,7 @@ Use these with 64-bit floats enabled. ln L jumps a little where a solver changes
 """
 
 import dataclasses
+import gc
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -125,6 +126,11 @@ class TracedLikelihood(Likelihood):
         self._last: tuple[Any, Any] = None, None
         traced = jax.value_and_grad(full_precision(self._total), has_aux=True)
         self._compiled = jax.jit(traced, static_argnums=1)
+
+    def close(self) -> None:
+        """While its trace lives, JAX 0.10 fails on the user's NumPy arrays in float32."""
+        del self._compiled
+        gc.collect()
 
     def value(self, vector: np.ndarray) -> float:
         return self._run(vector, _LEAP)[0]
