@@ -28,7 +28,7 @@ def sum_over(array: Array, axis: int) -> Array:
     if axis or array.ndim != 2 or len(array) > _LONGEST:
         return array.sum(axis)
     if len(array) > _SUMMED_IN_TURN:
-        return np.ones(len(array), array.dtype) @ array
+        return jnp.ones(len(array), array.dtype) @ array
 
     def in_turn(array: Array) -> Array:  # XLA fuses a reduction that it does not know for a sum
         return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - -b, (0,))
