@@ -21,8 +21,9 @@ _SHORTEST = 2048  # bins in a stretch
 _FEWEST = 32  # stretches
 _MOST_PASSES = 4
 _QUICK_BINS = 2**22  # up to which a CPU runs a `shallow` stepper in about the time of a call
-_ROUNDING = 200  # ε, within which two ends are the same
-_SMALL_WEIGHTS = 1e-3  # the same for each weight, relative to itself
+_ROUNDING = 200  # ε, by which all the ends together may move
+_JITTER = 8  # ε, by which rounding alone moves each end
+_SMALL_WEIGHTS = 1e-3  # as `_ROUNDING` for each weight, relative to itself
 
 
 def run_in_stretches(
@@ -63,7 +64,7 @@ def _run(
 ) -> Results | None:
     members, (count, left) = len(source.counts), divmod(schedule.bins, length)
 
-    def side_by_side(first: int, length: int, count: int) -> Any:
+    def runner(first: int, length: int, count: int) -> Any:
         cut = dataclasses.replace(
             schedule, bins=length, save_every=min(schedule.save_every, length)
         )
@@ -83,7 +84,7 @@ def _run(
 
         return run
 
-    run, starts, before = side_by_side(0, length, count), _initial(stepper, members, count), None
+    run, starts, before = runner(0, length, count), _initial(stepper, members, count), None
     for _ in range(_MOST_PASSES):
         results = run(starts)
         if before is not None and all(map(_agree, *map(jax.tree.leaves, (before, results.memory)))):
@@ -95,7 +96,7 @@ def _run(
     parts = [results]
     if left:
         ends = jax.tree.map(lambda leaf: leaf[:, -1:], results.memory)
-        parts.append(side_by_side(count * length, left, 1)(ends))
+        parts.append(runner(count * length, left, 1)(ends))
     if any(x.status.any() or not np.isfinite(x.log_likelihoods[0].rounded).all() for x in parts):
         return None
     return jax.tree.map(jnp.asarray, _stitch(parts, every_edge=schedule.segments > 1))
@@ -117,10 +118,20 @@ def _initial(stepper: AbstractStepper, members: int, count: int) -> Any:
 
 
 def _agree(first: np.ndarray, second: np.ndarray) -> bool:
-    """Whether two parts of a memory are the same. The weights of a matrix are its diagonal."""
-    old, new = (np.diagonal(x, 0, -2, -1) if np.iscomplexobj(x) else x for x in (first, second))
-    rounding = _ROUNDING * np.finfo(np.result_type(first, np.float32)).eps
-    return np.allclose(first, second, 0, rounding) and np.allclose(old, new, _SMALL_WEIGHTS, 0)
+    """Whether two `(members, stretches, ...)` parts of a memory are the same.
+
+    Their gaps are summed over the stretches, since a filter that only drifts would lose each one.
+    The weights of a matrix are its diagonal.
+    """
+    dtype = np.result_type(first, np.float32)
+    with np.errstate(all="ignore"):
+        gaps = np.where(first == second, 0, second.astype(dtype) - first)
+        shares = np.where(gaps == 0, 0, gaps / second)
+    shares = np.diagonal(shares, 0, -2, -1) if np.iscomplexobj(shares) else shares
+    gaps /= np.finfo(dtype).eps
+    moved = np.maximum(abs(gaps.sum(1)), np.maximum(abs(gaps) - _JITTER, 0).sum(1))
+    changed = np.maximum(abs(shares.sum(1)), abs(shares).max(1))
+    return bool((moved <= _ROUNDING).all() and (changed <= _SMALL_WEIGHTS).all())
 
 
 def _stitch(parts: list[Results], every_edge: bool) -> Results:

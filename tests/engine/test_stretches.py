@@ -71,6 +71,17 @@ def test_a_filter_that_remembers_its_start_runs_from_end_to_end(record, stitched
 
 
 @pytest.mark.slow
+def test_a_filter_that_only_drifts_loses_nothing(stitched, float32):
+    """Each stretch moves the state by less than 200 ε, and all of them by far more."""
+    initial, clicks = np.array([0.9, 0.025, 0.025, 0.025, 0.025]), 3e-6 * fock(5, 0).real
+    chain = qht.MarkovModel(rates=np.full((5, 5), 1e-12), initial=initial, click_rates=clicks)
+    record = qht.Record(dt=0.1, counts=np.zeros((BINS, 1), int))
+    exact = initial * np.exp(-clicks * 0.1 * BINS)
+    found = qht.filter(chain, record, save_every=None).final_state
+    assert_allclose(found, exact / exact.sum(), atol=1e-4)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("offset", [0, 300])
 def test_a_chain_agrees(offset, record, stitched, monkeypatch):
     rates, signals = 1 - np.eye(5), np.arange(5.0) + offset
