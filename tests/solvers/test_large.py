@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose
 import qhtjax as qht
 from qhtjax.models.modulated import as_matrix
 from qhtjax.models.quantum import routes
+from qhtjax.models.quantum.large import reach
 from qhtjax.models.quantum.large.reach import levels_reached
 from qhtjax.operators import destroy, fock, number, sigma_minus, sigma_x, sigma_z
 from qhtjax.solvers.formats import structured
@@ -161,6 +162,51 @@ def test_skipping_empty_levels_changes_no_trajectory(float32):
     filtered = qht.filter(model, drawn.record[:2], **options)
     assert_allclose(drawn.states[:2], filtered.states, atol=3e-6)
     assert_allclose(drawn.expectations[:2], filtered.expectations, atol=1e-5)
+
+
+def test_levels_that_only_a_decay_fills_are_stepped():
+    """`a - 4` lowers, but pulls the state to 16 quanta, as a cat qubit's loss does."""
+    model = qht.QuantumModel(
+        initial=fock(96, 0), detectors=[qht.Homodyne(destroy(96) - 4 * np.eye(96))]
+    )
+    equation = model._equation.map_matrices(structured)
+    levels = levels_reached(equation, model.initial, 8.0, np.float32, 1e12)
+    assert scipy.stats.poisson.pmf(levels - 1, (4 * (1 - np.exp(-4))) ** 2) < 1e-14
+
+
+def skipping(name):
+    a, n = destroy(96), number(96)
+    mode, spin = np.kron(destroy(32), np.eye(3)), np.kron(np.eye(32), destroy(3))
+    hamiltonian, detectors = {
+        "number": (n, [qht.Homodyne(0.2 * n)]),
+        "position": (n, [qht.Homodyne(0.2 * (a + a.T))]),
+        "counters on kets": (0.3 * (a + a.T), [qht.Counter(a), qht.Counter(0.7 * a)]),
+        "lossy counters": (n, [qht.Counter(a, efficiency=0.9), qht.Counter(0.7 * a)]),
+        "displaced": (n, [qht.Homodyne(a - 0.3 * np.eye(96))]),
+        "commuting": (mode.T @ mode, [qht.Homodyne(mode), qht.Homodyne(spin)]),
+    }[name]
+    initial = (np.arange(96) < 8) / 8**0.5
+    return qht.QuantumModel(hamiltonian=hamiltonian, initial=initial, detectors=detectors)
+
+
+@slow
+@pytest.mark.parametrize(
+    "name",
+    costly(
+        ["number", "position", "counters on kets", "lossy counters", "displaced", "commuting"],
+        *("position", "counters on kets", "lossy counters", "displaced", "commuting"),
+    ),
+)
+def test_a_trajectory_does_not_depend_on_whether_levels_are_searched(name, monkeypatch, float32):
+    def drawn(share):
+        monkeypatch.setattr(reach, "_SEARCH_SHARE", share)
+        result = qht.simulate(skipping(name), key=KEY, dt=0.01, duration=0.5, trajectories=4)
+        states = np.asarray(result.final_state)  # a ket's phase is arbitrary
+        return result.record, states if states.ndim == 3 else states[..., None] * states[
+            :, None
+        ].conj()
+
+    jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-5), drawn(0), drawn(1e9))
 
 
 def test_any_pattern_of_zeros_acts_as_its_matrix():

@@ -13,7 +13,7 @@ import scipy.special
 from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.large import structure
-from qhtjax.models.quantum.large.reach import levels_reached
+from qhtjax.models.quantum.large.reach import reached_part
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.timeline import SparseTimeline
 from qhtjax.models.quantum.planning import Request, check_inputs, held_block
@@ -40,21 +40,15 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     equation, clock, solver, dtype = request.equation, request.clock, request.solver, request.dtype
     status, dimension = check_inputs(equation, request.initial, clock), equation.dimension
     leaks = truncation.leak_rates(envelope(equation, clock, dtype), clock, dtype, request.truncated)
-    levels = dimension
-    if request.alone and is_concrete(clock):
-        work = request.alone * int(clock.bins) * dimension ** (2 - kets)
-        levels = levels_reached(
-            equation, request.initial, float(clock.dt * clock.bins), dtype, work
-        )
-    initial = request.initial
-    if levels < dimension:
-        equation = equation.map_matrices(lambda matrix: matrix.head(levels))
-        equation = dataclasses.replace(equation, dimension=levels)
+    clashes = structure.clashes(equation)  # a cut can make operators fail to commute
+    equation, initial = reached_part(request, kets), request.initial
+    if (levels := equation.dimension) < dimension:
         initial = np.asarray(initial)[(slice(levels),) * initial.ndim]
         leaks = np.asarray(leaks)[:levels] if leaks is not None and np.any(leaks[:levels]) else None
     bases = [structure.measurement_basis(each.operator) for each in equation.current_detectors]
     timeline = SparseTimeline.of(equation, clock, bases, dtype)
-    concrete, recipe = is_concrete(timeline), _outline(equation, kets, is_concrete(timeline))
+    concrete = is_concrete(timeline)
+    recipe = _outline(equation, clashes, kets, concrete)
 
     def survey(recipe: Recipe) -> Any:
         run = (
@@ -123,9 +117,9 @@ def _profile(steady: SparseTimeline, recipe: Recipe) -> Profile:
         return profile(jax.device_get(generator), recipe)
 
 
-def _outline(equation: MasterEquation, kets: bool, concrete: bool) -> Recipe:
+def _outline(equation: MasterEquation, clashes: tuple, kets: bool, concrete: bool) -> Recipe:
     """As much of the recipe as does not depend on sizes."""
-    detectors, clashes = equation.current_detectors, structure.clashes(equation)
+    detectors = equation.current_detectors
     edges = itertools.accumulate((len(detector.kinds) for detector in detectors), initial=0)
     series = [
         Series(range(*pair), structure.may_be_normal(detector.operator))

@@ -5,6 +5,7 @@ below ε² changes no trajectory beyond rounding. A given record could still lea
 keep every level.
 """
 
+import dataclasses
 import math
 from typing import Any
 
@@ -13,6 +14,9 @@ import scipy.sparse
 
 from qhtjax.models.modulated import terms
 from qhtjax.models.quantum.equation import MasterEquation
+from qhtjax.models.quantum.large.structure import may_be_normal
+from qhtjax.models.quantum.planning import Request
+from qhtjax.solvers.currents import is_resolved
 from qhtjax.solvers.sparse import Banded
 from qhtjax.tracing import is_concrete
 
@@ -20,6 +24,20 @@ _FEWEST = 16
 _TERMS, _REACH = 8, 2.0  # of the Taylor steps of the master equation, and their largest norm
 _SEARCH_SHARE = 0.25  # of the time that stepping all levels would take
 _SETUP, _PRODUCT = 2_000_000, 5000  # what SciPy's calls cost, in steps of one element
+
+
+def reached_part(request: Request, kets: bool) -> MasterEquation:
+    """The equation on the levels that a simulation must step."""
+    whole, clock = request.equation, request.clock
+    if not (request.alone and is_concrete(clock)):
+        return whole
+    work = request.alone * int(clock.bins) * whole.dimension ** (2 - kets)
+    duration = float(clock.dt * clock.bins)
+    levels = levels_reached(whole, request.initial, duration, request.dtype, work)
+    if levels == whole.dimension:
+        return whole
+    cut = dataclasses.replace(whole.map_matrices(lambda x: x.head(levels)), dimension=levels)
+    return cut if _draws_alike(whole, cut, float(clock.dt), kets) else whole
 
 
 def levels_reached(
@@ -40,7 +58,9 @@ def levels_reached(
         if (budget := budget - _SETUP - 20 * levels**2) < 0:
             break
         operators = operators or [sum(map(_matrix, each)) for each in parts]
-        exits = sum((abs(x[levels:, :levels]).sum(0) for x in operators), np.zeros(levels))
+        decays = [x.conj().T @ x for x in operators[equation.hamiltonian is not None :]]
+        leaving = (abs(x[levels:, :levels]).sum(0) for x in operators + decays)
+        exits = sum(leaving, np.zeros(levels))
         if not exits.any():
             return levels
         generator = _generator([x[:levels, :levels] for x in operators], equation)
@@ -53,6 +73,20 @@ def levels_reached(
         if _stays_below(generator * (duration / int(steps)), int(steps), state, edge, negligible):
             return levels
     return dimension
+
+
+def _draws_alike(whole: MasterEquation, cut: MasterEquation, dt: float, kets: bool) -> bool:
+    """Whether both turn the same noise into the same outcomes.
+
+    The number of levels can decide whether counters take turns, or a current is a mixture.
+    """
+
+    def may_be_strong(operator: Any) -> bool:
+        norm = math.sqrt(dt) * sum(abs(x.coefficient) * x.operator.norm for x in terms(operator))
+        return bool(is_resolved(4 * norm, norm)) and may_be_normal(operator)
+
+    measured = [each.operator for each in (*whole.current_detectors, *cut.current_detectors)]
+    return not (kets and len(whole.counters) > 1) and not any(map(may_be_strong, measured))
 
 
 def _sizes(dimension: int) -> list[int]:
