@@ -117,13 +117,16 @@ def run_batch(
         shapes = jax.tree.leaves(eqx.filter_eval_shape(compiled(run_chunk), *inputs, False))
         check_bytes(count * sum(leaf.size * leaf.dtype.itemsize for leaf in shapes))
 
+    whole = layout.chunk == count
+
     def run(first: int) -> Results:
+        given = steppers, schedule, source, wanted, resume, layout
         bounds = np.array([first, count - 1], np.int32)
-        return call(run_chunk, steppers, schedule, source, wanted, resume, layout, bounds)
+        return call(run_chunk if whole else _run_condensed, *given, bounds)
 
     with progress_bar(count, progress and layout.chunk < count) as bar:
         chunks = list(each_chunk(run, count, layout.chunk, bar))
-    return chunks[0] if layout.chunk == count else _join(chunks, count)
+    return chunks[0] if whole else _join(steppers[0], chunks, count)
 
 
 def check_size(numbers: int) -> None:
@@ -137,21 +140,35 @@ def numbers_kept(steppers: Steppers, schedule: Schedule, wanted: Wanted) -> int:
 
 
 @compiled
-def _join(chunks: list[Results], count: int) -> Results:
-    return jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *chunks)
+def _join(stepper: AbstractStepper, chunks: list[Results], count: int) -> Results:
+    """States are expanded only here, so that large ones are written once."""
+    joined = jax.tree.map(lambda *parts: jnp.concatenate(parts)[:count], *chunks)
+    return _expanded(stepper, joined)
+
+
+def _expanded(stepper: AbstractStepper, results: Results) -> Results:
+    saved = results.saved
+    if saved.states is not None:
+        saved = saved._replace(states=stepper.expand(saved.states))
+    return results._replace(saved=saved, final_state=stepper.expand(results.final_state))
 
 
 def _observe(stepper: AbstractStepper, wanted: Wanted, tracks: Tracks, edge: Array) -> Saved:
     state = tracks[0].state
     return Saved(
         wanted.readout(stepper, state, edge) if wanted.readout else None,
-        stepper.expose(state, edge) if wanted.states else None,
+        stepper.condense(state, edge) if wanted.states else None,
         stepper.signals(state, edge) if wanted.signals else None,
         tuple(track.log_likelihood for track in tracks) if wanted.log_likelihoods else None,
     )
 
 
-def run_chunk(
+def run_chunk(steppers: Steppers, *rest: Any) -> Results:
+    """The results of `_run_condensed`, with states as users write them."""
+    return _expanded(steppers[0], _run_condensed(steppers, *rest))
+
+
+def _run_condensed(
     steppers: Steppers,
     schedule: Schedule,
     source: Recorded | Simulated,
@@ -187,7 +204,7 @@ def run_chunk(
         end = jnp.int32(schedule.bins)
         return Results(
             jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), saved),
-            steppers[0].expose(tracks[0].state, end),
+            steppers[0].condense(tracks[0].state, end),
             steppers[0].suspend(tracks[0].state, end) if resume else None,
             tuple(track.log_likelihood for track in tracks),
             increments,

@@ -141,6 +141,14 @@ class AbstractStepper(eqx.Module):
     def expose(self, state: Any, edge: Array) -> Any:
         """A settled state at a bin edge as users write it, with the lanes first."""
 
+    def condense(self, state: Any, edge: Array) -> Any:
+        """What `expand` needs to give the result of `expose`, which may be far less."""
+        return self.expose(state, edge)
+
+    def expand(self, condensed: Any) -> Any:
+        """States as users write them, from those of `condense` with any leading axes."""
+        return condensed
+
     @abc.abstractmethod
     def signals(self, state: Any, edge: Array) -> Array:
         """The predicted currents and click rates at a bin edge, as `(lanes, channels)`."""

@@ -199,10 +199,17 @@ class LargeStepper(AbstractStepper):
         return LargeState(settled, visited, hold, state.leaked), log
 
     def expose(self, state: LargeState, edge: Array) -> Array:
-        shown = jnp.moveaxis(forms.to_array(state.state), -1, 0)
+        return self.expand(self.condense(state, edge))
+
+    def condense(self, state: LargeState, edge: Array) -> Array:
+        return jnp.moveaxis(forms.to_array(state.state), -1, 0)
+
+    def expand(self, condensed: Array) -> Array:
+        axes, empty = 2 - self.recipe.kets, self.dimension - len(self.initial)
+        shown = jnp.pad(condensed, [(0, 0)] * (condensed.ndim - axes) + [(0, empty)] * axes)
         if self.recipe.kets and not self.shows_kets:
-            shown = shown[:, :, None] * shown[:, None].conj()
-        return jnp.pad(shown, [(0, 0)] + [(0, self.dimension - size) for size in shown.shape[1:]])
+            return shown[..., :, None] * shown[..., None, :].conj()
+        return shown
 
     def signals(self, state: LargeState, edge: Array) -> Array:
         generator, columns = self.timeline.at(edge, 0.0, 1.0), []
