@@ -82,7 +82,7 @@ def _draws_alike(whole: MasterEquation, cut: MasterEquation, dt: float, kets: bo
     """
 
     def may_be_strong(operator: Any) -> bool:
-        norm = math.sqrt(dt) * sum(abs(x.coefficient) * x.operator.norm for x in terms(operator))
+        norm: Any = dt**0.5 * sum(abs(x.coefficient) * x.operator.norm for x in terms(operator))
         return bool(is_resolved(4 * norm, norm)) and may_be_normal(operator)
 
     measured = [each.operator for each in (*whole.current_detectors, *cut.current_detectors)]
