@@ -37,6 +37,7 @@ class Status(enum.IntEnum):
     BREAKDOWN = enum.auto()
     DIVERGED = enum.auto()
     TOO_LATE = enum.auto()
+    LARGE_OFFSET = enum.auto()
     COARSE_CIRCLE = enum.auto()
     COARSE_GRID = enum.auto()
     LONG_MEMORY = enum.auto()
@@ -157,6 +158,11 @@ _MESSAGES = {
     Status.TOO_LATE: (
         "At times this large, float32 cannot tell one bin from the next, so a function of time "
         "would be wrong. Count time from a later origin, give an array over bins, or use float64."
+    ),
+    Status.LARGE_OFFSET: (
+        "A signal has a large offset, as from a multiple of the identity in a measured operator, "
+        "which costs this run its digits in float32. Subtract it from the model and the record, or "
+        "enable float64."
     ),
     Status.COARSE_CIRCLE: (
         "The grid on the circle is too coarse for the density of true states. Give "

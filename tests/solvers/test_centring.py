@@ -134,6 +134,69 @@ def test_kets_refuse_an_offset():
         qht.log_likelihood(many_levels(80, 1.0, OFFSET), record(2 * OFFSET))
 
 
+@pytest.mark.parametrize("levels", [8, pytest.param(80, marks=thorough)])
+def test_sparse_operators_refuse_only_a_large_traced_offset(levels):
+    initial, signs = np.full(levels, levels**-0.5), (-1.0) ** np.arange(levels)
+
+    def status(offset):
+        operator = qht.Modulated(offset, np.eye(levels)) + np.diag(signs)
+        model = qht.QuantumModel(
+            initial=initial, detectors=[qht.Homodyne(operator)], truncated=False
+        )
+        return qht.filter(model, record(0.0)[0], save_every=None, throw=False).status
+
+    found = jax.vmap(status)(jnp.array([3.0, OFFSET]))
+    assert found.tolist() == [qht.Status.OK, qht.Status.LARGE_OFFSET]
+
+
+def telegraph(rate, offset):
+    signals = 2 * offset + np.array([-1, 1])
+    return qht.MarkovModel(rates=[[0, rate], [rate, 0]], initial=[0.5, 0.5], signals=signals)
+
+
+def relaxing(rate, offset):
+    one = np.ones((1, 1))
+    fields = {"process_noise": one, "observation": one, "initial_covariance": one}
+    return qht.GaussianModel(dynamics=-rate * one, initial_mean=[0], offset=[2 * offset], **fields)
+
+
+def slow(model):
+    return qht.DetectedModel(model, bandwidths=1, white_noise=0.25, settled=True)
+
+
+@pytest.mark.parametrize("build", [telegraph, pytest.param(relaxing, marks=thorough)])
+def test_an_offset_changes_no_likelihood_ratio_behind_a_detector(build):
+    far, near = (
+        qht.log_likelihood_ratio(slow(build(1, x)), slow(build(2, x)), record(2 * x))
+        for x in (8 * OFFSET, 0.0)
+    )
+    np.testing.assert_allclose(far, near, atol=1e-3)
+
+
+@thorough
+@pytest.mark.parametrize("build", [telegraph, relaxing])
+def test_a_detector_rises_to_an_offset(build):
+    """Its output is that for no offset, plus the response to a step."""
+    options = {"key": KEY, "dt": DT, "duration": 1, "trajectories": 4}
+    models = [qht.DetectedModel(build(1, x), bandwidths=2, white_noise=0.25) for x in (50.0, 0.0)]
+    far, near = (qht.simulate(x, **options).record for x in models)
+    rise = 100 * (DT + np.diff(np.exp(-2 * DT * np.arange(65))) / 2)
+    np.testing.assert_allclose((far.increments - near.increments)[..., 0], [rise] * 4, atol=1e-4)
+
+    pieces = qht.stream(models[0], dt=DT)
+    state = pieces.update(pieces.init(), far.window(0, 32))
+    found = pieces.filter(state, far.window(32, 64))[1].signals[..., 0]
+    expected = qht.filter(models[1], near).signals[:, 32:, 0]
+    expected += 100 * (1 - np.exp(-2 * DT * np.arange(32, 65)))[None]
+    np.testing.assert_allclose(found, expected, atol=2e-3)
+
+
+@thorough
+def test_a_quantum_model_behind_a_detector_refuses_an_offset():
+    with pytest.raises(ValueError, match="multiple of the identity"):
+        qht.log_likelihood(slow(rabi(1.0, OFFSET)), record(2 * OFFSET))
+
+
 def test_an_adaptive_detector_refuses_an_offset():
     turning = qht.FiniteStateController(settings=[[0.0], [0.0]], transitions=[[1], [0]])
     detectors = [

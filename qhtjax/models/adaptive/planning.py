@@ -19,7 +19,7 @@ from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum import planning, routes
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, state_status
-from qhtjax.models.quantum.offsets import refuse_offsets
+from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
 from qhtjax.models.quantum.timeline import Timeline
@@ -71,7 +71,7 @@ def plan(
     solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
     finite, general = _by_kind(controls)
     _check_size(SwitchedEquation(system, finite))
-    refuse_offsets(pin_functions(system), clock, dtype, "an adaptive detector")
+    offset = offset_status(pin_functions(system), clock, dtype)
     leaks = leak_rates(pin_functions(system), clock, dtype, truncated)
     system, state = system.map_matrices(dense), as_density_matrix(initial)
     powers, basis = tuple(map(nilpotency, system.current_operators)), measurement_basis(system)
@@ -85,7 +85,7 @@ def plan(
     if concrete:
         survey, valid = jax.device_get((survey, valid))
     valid = worst(valid, *(each.controller.status() for each in finite))
-    status = worst(valid, state_status(initial), clock.check_lengths(equation.lengths))
+    status = worst(valid, offset, state_status(initial), clock.check_lengths(equation.lengths))
     known = concrete and not valid
 
     counters, tabulate = len(system.counters), _tabulates(equation, solver)

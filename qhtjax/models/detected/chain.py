@@ -82,16 +82,22 @@ class Chain(NamedTuple):
         )
 
     def after(self, ideal: LinearSystem) -> LinearSystem:
-        """The system for `(x, z)`, whose currents are the outputs. Their noise is `floor`."""
+        """The system for `(x, z)`, whose currents are the outputs. Their noise is `floor`.
+
+        Here z leaves out its steady response to a `_baseline`, which would cost it its digits.
+        """
         fields, own = LinearSystem(*zip(ideal, RANKS, strict=True)), (self.intake, 2)
         direct, observation, correlation = (self.direct, 2), fields[2], fields[3]
+        baseline = _baseline(ideal)
+        rest = combine(_sum, fields.offset, (-baseline, 1)), 1
+        steady = _times(_sum(_times(self.output, self.response), self.direct), baseline)
         return LinearSystem(
             combine(_dynamics, fields.dynamics, observation, own, (self.dynamics, 2)),
             combine(_process_noise, fields.process_noise, correlation, own, (self.noise, 2)),
             combine(_passed, direct, observation, (self.output, 2)),
             combine(_passed, direct, correlation, (_times(self.direct, self.intake.T), 2)),
-            combine(_drive, fields.drive, fields.offset, own),
-            combine(_times, direct, fields.offset),
+            combine(_drive, fields.drive, rest, own),
+            combine(_sum, (combine(_times, direct, rest), 1), (steady, 1)),
         )
 
     def start(self, ideal: LinearSystem, state: GaussianState, time: Any) -> GaussianState:
@@ -101,11 +107,20 @@ class Chain(NamedTuple):
         if time is not None:
             fields = (ideal.observation, 2), (ideal.offset, 1)
             seen, shift = (_times(self.response, value_at(*x, time, 0)) for x in fields)
+        shift = _sum(shift, -_times(self.response, _baseline(ideal)))
         cross = _times(seen, covariance)
         own = _sum(_times(cross, seen.T), self.covariance)
         return GaussianState(
             beside(mean, _sum(_times(seen, mean), shift)), _blocks(covariance, cross.T, cross, own)
         )
+
+
+def _baseline(ideal: LinearSystem) -> Any:
+    """The first value of the offset, which for a function of time is taken as 0."""
+    if callable(ideal.offset):
+        return np.zeros(ideal.shape[0], np.float32)
+    offset = array_module(ideal.offset).asarray(ideal.offset)
+    return offset[0] if offset.ndim > 1 else offset
 
 
 @full_precision

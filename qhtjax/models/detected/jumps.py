@@ -26,7 +26,8 @@ from qhtjax.models.detected.stepper import AbstractDetectedStepper, State
 from qhtjax.models.interface import NoiseShape
 from qhtjax.models.linear_form import AbstractLinearForm
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.classical.emission import choose_node
+from qhtjax.solvers.classical.emission import Emission, choose_node
+from qhtjax.solvers.classical.offset import common_offsets
 from qhtjax.solvers.coordinates import NO_WEIGHT
 from qhtjax.status import Status, flag
 
@@ -47,6 +48,10 @@ class Parts(NamedTuple):
 
     def each(self, function: Any, *others: "Parts") -> "Parts":
         return jax.tree.map(function, self, *others)
+
+    def moved(self, shift: Array) -> "Parts":
+        mean = self.detector.mean + shift[:, None, None, None, None]
+        return self._replace(detector=self.detector._replace(mean=mean))
 
     def only(self, allowed: Any) -> "Parts":
         masses, depths = jnp.where(allowed, self.masses, 0), self.depths
@@ -88,12 +93,16 @@ class Belief(NamedTuple):
 
 
 class Tables(NamedTuple):
-    """`added` is what each passage `[from, to]` adds to `(r, z')`."""
+    """`added` is what each passage `[from, to]` adds to `(r, z')`.
+
+    The filter follows r and z less their `steady` response to any large offset of the signals.
+    """
 
     carry: Array
     chances: Array
     added: Normal
     first: Normal
+    steady: tuple[Array, Array]
     forgetting: Forgetting
     checkpoints: Checkpoints | None
     status: Array
@@ -103,6 +112,10 @@ def tabulate(
     chain: Chain, rates: Array, signals: Array, dt: Array, settled: bool, order: int
 ) -> Tables:
     law, k = Law.of(chain, dt), signals.shape[1]
+    scaled = signals * jnp.sqrt(dt)
+    offsets = common_offsets(Emission(scaled, scaled[:, :0])) / jnp.sqrt(dt)
+    signals, rest = signals - offsets[None], chain.response @ offsets
+    first = chain.response @ signals.T if settled else jnp.tile(-rest[:, None], len(rates))
     passages = Passages.of(law, rates * dt, signals * jnp.sqrt(dt))
     chances, mean, spread = (x.swapaxes(-1, -2) for x in passages)
     blur = jnp.einsum("iiaa->ai", spread[:k, :k]) / jnp.diagonal(law.covariance)[None, :k]
@@ -113,7 +126,8 @@ def tabulate(
         carry=law.carry,
         chances=chances,
         added=Normal(mean, root(law.covariance[:, :, None, None] + spread)),
-        first=Normal(chain.response @ signals.T * int(settled), root(chain.covariance)),
+        first=Normal(first, root(chain.covariance)),
+        steady=((chain.output @ rest + chain.direct @ offsets) * jnp.sqrt(dt), rest),
         # In whole octaves, so that a small change of a setting seldom changes what merges.
         forgetting=forgetting._replace(memory=2 ** jnp.round(jnp.log2(jnp.maximum(memory, 1)))),
         checkpoints=Checkpoints.of(memory, len(rates), order - 1) if order > 1 else None,
@@ -157,12 +171,14 @@ class JumpStepper(AbstractDetectedStepper):
     def portable(self, belief: Belief) -> Belief:
         """Padded with old, empty spans, since another plan may keep more of them."""
         spans = np.arange(self.ages - MOST_AGES, self.ages, dtype=np.int32)
-        parts = belief.parts.each(lambda x: x[..., np.maximum(spans, 0), :, :, :])
+        parts = belief.parts.moved(self.tables.steady[1])
+        parts = parts.each(lambda x: x[..., np.maximum(spans, 0), :, :, :])
         ages = jnp.where(spans[:, None] > 0, belief.ages[np.maximum(spans, 0)], LONG_AGO)
         return super().portable(Belief(parts.only(spans[:, None, None, None] >= 0), ages))
 
     def restore(self, belief: Belief) -> Belief:
         (parts, ages), cut = super().restore(belief), MOST_AGES - self.ages + 1
+        parts = parts.moved(-self.tables.steady[1])
         oldest = parts.each(lambda x: x[..., :cut, :, :, :]).merged()
         parts = parts.each(
             lambda x, old: x[..., cut - 1 :, :, :, :].at[..., 0, :, :, :].set(old), oldest
@@ -171,7 +187,8 @@ class JumpStepper(AbstractDetectedStepper):
 
     def means(self, belief: Belief) -> tuple[Array, Array]:
         weights = belief.parts.probabilities
-        return weights.sum((0, 1)), (weights[None] * belief.parts.detector.mean).sum((1, 2, 3))
+        mean = (weights[None] * belief.parts.detector.mean).sum((1, 2, 3))
+        return weights.sum((0, 1)), mean + self.tables.steady[1][:, None]
 
     def blind(self) -> "JumpStepper":
         k, tables = len(self.chain.floor), self.tables
@@ -201,7 +218,8 @@ class JumpStepper(AbstractDetectedStepper):
         chosen = choose_node(weights.reshape(-1, weights.shape[-1]), noise.uniforms[0])
         normals = jnp.stack(noise.normals)[:, None, None, None, None]
         each = self._branches(state.belief).draw(normals).reshape(len(normals), -1, len(chosen))
-        return Outcome(tuple(jnp.take_along_axis(each, chosen[None, None], 1)[:, 0]), ())
+        currents = jnp.take_along_axis(each, chosen[None, None], 1)[:, 0]
+        return Outcome(tuple(currents + self.tables.steady[0][:, None]), ())
 
     @property
     def _chances(self) -> Array:
@@ -209,6 +227,7 @@ class JumpStepper(AbstractDetectedStepper):
 
     def update(self, shared: Any, belief: Belief, currents: Array) -> tuple[Belief, Array]:
         (_, masses, depths), ages = belief
+        currents -= self.tables.steady[0][: len(currents), None]
         detector, _, logs = self._branches(belief).given(currents[:, None, None, None, None])
         branches = Parts(
             detector, masses[..., None, :] * self._chances, logs + depths[..., None, :]

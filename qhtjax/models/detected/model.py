@@ -220,9 +220,10 @@ class DetectedModel(AbstractModel):
                 tables=tables, ages=ages, first_bin=clock.first, status=status, **common
             )
         series = run_once(moments.tabulate, chain, form, dt, self.settled)
-        return moments.MomentStepper(
-            tables=series, root_dt=np.sqrt(dt)[...], status=status, **common
-        )
+        root_dt = np.sqrt(dt)[...]
+        if dtype == np.float32:
+            status = worst(status, run_once(moments.offset_status, form, clock, root_dt))
+        return moments.MomentStepper(tables=series, root_dt=root_dt, status=status, **common)
 
 
 def _check_kind(model: Any) -> None:

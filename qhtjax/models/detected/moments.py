@@ -24,8 +24,9 @@ from qhtjax.models.detected.laws import Law, root
 from qhtjax.models.detected.normal import Normal, apply, solve, triangular
 from qhtjax.models.detected.stencil import Stencil, deconvolution, stencil
 from qhtjax.models.detected.stepper import AbstractDetectedStepper, State
-from qhtjax.models.interface import NoiseShape
+from qhtjax.models.interface import Clock, NoiseShape
 from qhtjax.models.linear_form import AbstractLinearForm, Space
+from qhtjax.models.quantum.timeline import hardest
 from qhtjax.solvers import holding, rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.coordinates import dagger
@@ -39,6 +40,7 @@ RULES = {1: (6, 16), 2: (4, 10), 3: (4, 7), 4: (4, 6)}
 _MOST_TAILS = 0.1, 0.25  # of the series for one bin's signal, and for the memory
 _SUNKEN = 1e-9  # a weight too small to show in the checks of the whole state
 _MOST_BEYOND = {"float32": 1.02, "float64": 1.3}  # by how much such a class may outrun the points
+_MOST_CENTRE = 32.0  # in units of one bin's noise; it costs float32 about 1e-3 nats
 _READ = 0.6  # about the share of the memory's spread that later bins can tell
 
 
@@ -81,7 +83,7 @@ class Signal(NamedTuple):
     def of(cls, form: AbstractLinearForm, shared: Any, bin: Array, root_dt: Array) -> "Signal":
         space, dtype = form.space, root_dt.dtype
         uniform = space.uniform(space.size, dtype)
-        centre = form.stepper.signals(form.unpack(space.lay_out(uniform[:, :1])), bin)[0] * root_dt
+        centre = _centre(form, bin, root_dt)
         degree, nodes = RULES[len(centre)]
         points = stencil(len(centre), degree, dtype)
         offsets, to_moments = (x.astype(dtype) for x in deconvolution(points.powers, nodes))
@@ -100,6 +102,22 @@ class Signal(NamedTuple):
         moments = jnp.tensordot(to_moments, jax.vmap(matrix)(offsets), 1)
         last = points.tail[:, None] * jnp.tensordot(space.identity(dtype), moments, (0, 1))
         return cls(centre, jnp.tensordot(points.weights, moments, 1), last[points.tail > 0])
+
+
+def _centre(form: AbstractLinearForm, bin: Array, root_dt: Array) -> Array:
+    """The signal of the fully mixed state, in units of one bin's noise."""
+    uniform = form.space.lay_out(form.space.uniform(1, root_dt.dtype))
+    return form.stepper.signals(form.unpack(uniform), bin)[0] * root_dt
+
+
+def offset_status(form: AbstractLinearForm, clock: Clock, root_dt: Array) -> Array:
+    """Whether float32 would round away the moments of some bin's signal."""
+
+    def size(bin: Array) -> Array:
+        return abs(jax.lax.stop_gradient(_centre(form, bin, root_dt))).max()
+
+    largest = hardest(clock, size, 64) if form.stepper.varies else size(jnp.int32(0))
+    return flag(Status.LARGE_OFFSET, largest > _MOST_CENTRE)
 
 
 class Tables(NamedTuple):

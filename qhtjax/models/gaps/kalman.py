@@ -82,7 +82,7 @@ class LaneKalman(AbstractGaussianStepper):
                 covariance = turn @ covariance @ turn.T + step.covariance[:n, :n]
                 return State(kept + change, covariance, energy), jnp.zeros_like(energy)
             currents, (covariance, gain) = jnp.stack(currents), update(covariance, step)
-            white = gain.whitening @ (currents - motion.signal @ mean - motion.offset)
+            white = gain.whitening @ (currents - motion.offset - motion.signal @ mean)
             mean, energy = kept + (change + gain.gain @ white), energy + currents @ currents / 2
             return State(mean, covariance, energy), gain.log_density[0] - white @ white / 2
 

@@ -178,7 +178,9 @@ class KalmanStepper(AbstractGaussianStepper):
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
         gain, motion = self._unpack(shared)
         currents = _like(outcome.currents, state.mean)
-        surprise = rows.each(jnp.subtract, currents, self._predict(motion, state.mean))
+        # The offset goes first, since a large one would round the rest of the prediction.
+        centred = currents if motion[3] is None else _shifted(currents, -motion[3])
+        surprise = rows.each(jnp.subtract, centred, motion[1](state.mean))
         white = Matrix(gain.whitening)(surprise)
         change = _shifted(Matrix(gain.gain)(white), motion[2])
         mean = rows.add(change, motion[0](state.mean))

@@ -12,7 +12,8 @@ from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.timeline import envelope
 from qhtjax.solvers.centring import LEAST_CENTRE, Centring
 from qhtjax.solvers.formats import structured
-from qhtjax.tracing import is_concrete
+from qhtjax.status import Status, flag, worst
+from qhtjax.tracing import array_module, held, is_concrete
 
 _MOST_UNCENTRED = 8.0  # in the units of one bin; it costs float32 about 2e-5 nats a bin
 
@@ -39,33 +40,28 @@ def needed_centring(equation: MasterEquation, dt: Any, dtype: Any) -> Centring:
     return Centring(*(any(map(may_need, operators)) for operators in kinds))
 
 
-def loses_digits(equation: MasterEquation, clock: Clock, dtype: Any) -> bool:
-    """Whether a sparse operator behind a current is known to be too far off centre for `dtype`."""
+def offset_status(equation: MasterEquation, clock: Clock, dtype: Any) -> Any:
+    """The `Status` of a run that cannot take an offset out of the operators behind currents."""
 
-    def excess(part: Any) -> float:
+    def excess(part: Any) -> Any:
         """By how much the mean of a term's matrix exceeds its spread."""
-        matrix = jax.device_get(part.operator)
-        diagonal = np.asarray(matrix.diagonal)
-        spreads = np.asarray(matrix.column_sums) - abs(diagonal) + abs(diagonal - diagonal.mean())
-        return float(abs(diagonal.mean()) - spreads.max())
+        matrix = structured(held(part.operator))
+        matrix = jax.device_get(matrix) if is_concrete(matrix) else matrix
+        diagonal = matrix.diagonal
+        spreads = matrix.column_sums - abs(diagonal) + abs(diagonal - diagonal.mean())
+        return (abs(diagonal.mean()) - spreads.max()).astype(dtype)
 
-    parts = [x for each in equation.current_operators for x in terms(each)]
-    if dtype != np.float32 or not any(is_concrete(x.operator) and excess(x) > 0 for x in parts):
-        return False
-    sums = map(terms, envelope(equation, clock, dtype).current_operators)
-    sizes = (
-        sum(excess(x) * abs(np.asarray(x.coefficient)) for x in each)
-        * np.sqrt(np.asarray(clock.dt))
-        for each in sums
-        if is_concrete(each, clock.dt)
-    )
-    return any(size > _MOST_UNCENTRED for size in sizes)
+    if dtype != np.float32:
+        return np.int32(Status.OK)
+    excesses = [list(map(excess, terms(each))) for each in equation.current_operators]
+    suspects = [k for k, each in enumerate(excesses) if not is_concrete(each) or max(each) > 0]
+    peaks = envelope(equation, clock, dtype).current_operators if suspects else []
 
+    def status(number: int) -> Any:
+        factors = held([x.coefficient for x in terms(peaks[number])])
+        xp = array_module(factors, excesses[number], clock.dt)
+        sizes = xp.asarray([abs(xp.asarray(x)) for x in factors], dtype)
+        size = (sizes * xp.asarray(excesses[number])).sum() * xp.sqrt(xp.asarray(clock.dt, dtype))
+        return flag(Status.LARGE_OFFSET, size > _MOST_UNCENTRED)
 
-def refuse_offsets(equation: MasterEquation, clock: Clock, dtype: Any, run: str) -> None:
-    """For a `run` that cannot take the offset out."""
-    if loses_digits(equation.map_matrices(structured), clock, dtype):
-        raise ValueError(
-            f"A measured operator holds a large multiple of the identity, which costs {run} its "
-            "digits in float32. Subtract that from the operator and the record, or enable float64."
-        )
+    return worst(*map(status, suspects))

@@ -19,7 +19,7 @@ from qhtjax.models.quantum.large import planning as large
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.structure import commute, is_reducible, is_understood, matrices
 from qhtjax.models.quantum.large.timeline import is_known
-from qhtjax.models.quantum.offsets import loses_digits, refuse_offsets
+from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.planning import TABULATED, Request
 from qhtjax.models.quantum.stepper import KetMemory, Memory
 from qhtjax.models.quantum.truncation import Truncated
@@ -118,7 +118,6 @@ def plan_kets(
             "`dt`, or give `initial` as a density matrix."
         )
     request = _request(equation, initial, clock, solver, dtype, max_counts, draws, truncated, alone)
-    refuse_offsets(request.equation, clock, dtype, "a run on kets")
     return large.plan(request, kets=True, shows_kets=True)
 
 
@@ -142,7 +141,7 @@ def _plan_sparse(request: Request) -> LargeStepper | None:
     parts = [part for operator in equation.operators for part in matrices(operator)]
     if not all(is_understood(each.operator) for each in equation.current_detectors):
         return None
-    if loses_digits(equation, request.clock, request.dtype):
+    if is_concrete(offset := offset_status(equation, request.clock, request.dtype)) and offset:
         return None
     if not kets and any(isinstance(part, Dense) for part in parts):
         return None

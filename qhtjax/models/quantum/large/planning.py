@@ -16,6 +16,7 @@ from qhtjax.models.quantum.large import structure
 from qhtjax.models.quantum.large.reach import levels_reached
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.timeline import SparseTimeline
+from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.planning import Request, check_inputs, held_block
 from qhtjax.models.quantum.timeline import envelope
 from qhtjax.solvers.counts import MOST_DIRECT_COUNTS, count_limit, likely_counts, may_overflow
@@ -79,6 +80,7 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     status = worst(
         status,
         valid,
+        offset_status(request.equation, clock, dtype),
         flag(Status.TOO_COARSE, variation > solver.tolerance),
         stiff,
         flag(Status.TOO_MANY_COUNTS, overflows and may_overflow(bounds.clicks, recipe.max_counts)),
