@@ -16,6 +16,7 @@ from qhtjax.solvers import holding, rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.holding import Hold
+from qhtjax.solvers.pulses import Pulses
 from qhtjax.solvers.rows import Rows
 
 
@@ -42,7 +43,7 @@ class Backward(AbstractStepper):
     """
 
     form: AbstractLinearForm
-    classes: Classes | None
+    classes: Classes | Pulses | None
     end: Any
     bins: Any
     padded: bool = eqx.field(static=True)
@@ -76,7 +77,7 @@ class Backward(AbstractStepper):
             before, log = jax.tree.map(
                 lambda new, old: jnp.where(shared[1], new, old), (before, log), (state.vectors, 0)
             )
-        return Effects(before, holding.note(state.hold, scale)), log
+        return Effects(before, holding.count_bin(holding.note(state.hold, scale))), log
 
     def draw(self, shared: Any, state: Effects, noise: Noise) -> Outcome:
         raise TypeError("An effect predicts no record.")

@@ -79,7 +79,7 @@ def backward_stepper(form: AbstractLinearForm, schedule: Schedule) -> Backward:
     """Its run is padded to whole segments, so that it saves the edges that the filter saves."""
     end = schedule.segments * schedule.save_every
     edge, bins = (np.array(x, np.int32) for x in (end, schedule.bins))
-    classes = form.classes and form.classes.reversed()
+    classes = form.classes and form.classes.reversed(edge)
     return Backward(
         form=form, classes=classes, end=edge, bins=bins, padded=end > schedule.bins, status=None
     )

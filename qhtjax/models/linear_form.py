@@ -14,6 +14,7 @@ from qhtjax.solvers import coordinates, rows
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.coordinates import dagger, to_coordinates, to_matrix
+from qhtjax.solvers.pulses import Pulses
 from qhtjax.solvers.rows import Rows
 from qhtjax.tracing import complex_dtype
 
@@ -138,7 +139,7 @@ class AbstractLinearForm(eqx.Module):
         """Vectors of trace 1 as a state that the stepper's readouts accept."""
 
     @property
-    def classes(self) -> Classes | None:
+    def classes(self) -> Classes | Pulses | None:
         """Those of the masses, if there are several."""
         return self.stepper.classes
 

@@ -14,6 +14,7 @@ from qhtjax.tracing import array_module, full_precision, is_concrete
 
 MOST_LINKED = 64  # classes that feed or are fed; more are merged with their neighbours
 _FEW = 4  # levels, which may be unrolled and so are never grouped
+_NO_EDGES = np.zeros((2, 0), int)
 
 
 class Classes(eqx.Module):
@@ -45,8 +46,8 @@ class Classes(eqx.Module):
     def count(self) -> int:
         return len(self.rungs)
 
-    def reversed(self) -> "Classes":
-        """Those of the transposed map."""
+    def reversed(self, end: Any) -> "Classes":
+        """Those of the transposed map, whichever edge it runs back from."""
         return Classes(self.reaches.T, self.labels, self.count)
 
     def shared_out(self, owners: np.ndarray) -> "Classes":
@@ -72,17 +73,22 @@ def find_classes(links: Any) -> Classes | None:
     return _classes(closure(np.asarray(links) if concrete else links), None, size)
 
 
-def find_sparse_classes(size: int, hamiltonians: Sequence, jumps: Sequence) -> Classes | None:
-    """`find_classes` for operators that are given as rows, columns and whether each is not 0."""
+def find_sparse_classes(
+    size: int, hamiltonians: Sequence, jumps: Sequence, lapsing: Sequence = ()
+) -> Classes | None:
+    """`find_classes` for operators that are given as rows, columns and whether each is not 0.
 
-    def condense(*both: Sequence) -> tuple[np.ndarray, np.ndarray, int]:
-        driven, jumped = ([np.stack([i[on], j[on]]) for i, j, on in each] for each in both)
+    Those that are `lapsing` link nothing, but the classes that they could link come first.
+    """
+
+    def condense(*kinds: Sequence) -> tuple[np.ndarray, np.ndarray, int]:
+        driven, jumped, lapsed = ([np.stack([i[on], j[on]]) for i, j, on in each] for each in kinds)
         # L†L links the columns that share a row. A further node for that row joins them.
         shared = [x + np.array([[k * size], [0]]) for k, x in enumerate(jumped, 1)]
-        edges = [np.zeros((2, 0), int), *driven, *jumped, *shared, *(x[::-1] for x in shared)]
-        return _condense(size, *np.hstack(edges))
+        edges = [_NO_EDGES, *driven, *jumped, *shared, *(x[::-1] for x in shared)]
+        return _condense(size, *np.hstack(edges), lapsing=np.hstack([_NO_EDGES, *lapsed]))
 
-    return _on_host(condense, size, hamiltonians, jumps)
+    return _on_host(condense, size, hamiltonians, jumps, lapsing)
 
 
 def _classes(reaches: Any, labels: Any, count: int) -> Classes | None:
@@ -107,14 +113,17 @@ def _on_host(condense: Callable, size: int, *given: Any) -> Classes | None:
 
 @full_precision
 def closure(links: Any) -> Any:
-    """`[to, from]`: whether some path of `links` leads from one level to the other."""
-    reaches = links | np.eye(len(links), dtype=bool)
-    for _ in range(max(len(links) - 2, 0).bit_length()):
+    """`[..., to, from]`: whether some path of `links` leads from one level to the other."""
+    size = links.shape[-1]
+    reaches = links | np.eye(size, dtype=bool)[(None,) * (links.ndim - 2)]
+    for _ in range(max(size - 2, 0).bit_length()):
         reaches = reaches.astype(np.float32) @ reaches.astype(np.float32) > 0
     return reaches
 
 
-def _condense(size: int, targets: Any, sources: Any) -> tuple[np.ndarray, np.ndarray, int]:
+def _condense(
+    size: int, targets: Any, sources: Any, lapsing: Any = _NO_EDGES
+) -> tuple[np.ndarray, np.ndarray, int]:
     """The fields of `Classes` for the first `size` nodes of a graph."""
     nodes = max(size, targets.max(initial=0) + 1)
     graph = scipy.sparse.coo_array((np.ones(len(targets), bool), (targets, sources)), (nodes,) * 2)
@@ -125,14 +134,31 @@ def _condense(size: int, targets: Any, sources: Any) -> tuple[np.ndarray, np.nda
     sorter: graphlib.TopologicalSorter = graphlib.TopologicalSorter()
     for target, source in edges.T.tolist():
         sorter.add(target, source)
+    ends = found[lapsing]
+    for group in np.unique(ends[:, ends[0] != ends[1]]).tolist():
+        sorter.add(group)
     island = np.zeros(found.max() + 1, int)
     island[found] = islands
-    linked = np.array(sorted(sorter.static_order(), key=island.__getitem__), int)
+    bridges = scipy.sparse.coo_array(
+        (np.ones(ends.shape[1], bool), tuple(island[ends])), graph.shape
+    )
+    region = connected_components(bridges, directed=False)[1][island]
+    linked = np.array(sorted(sorter.static_order(), key=lambda x: (region[x], island[x])), int)
     alone, kept = np.setdiff1d(found[:size], linked), min(len(linked), MOST_LINKED)
 
     groups = np.zeros(len(island), np.int32)
-    groups[linked] = np.arange(len(linked)) * kept // max(len(linked), 1)
+    groups[linked] = _merged([region[linked], island[linked], linked], kept)
     groups[alone] = kept + np.arange(len(alone))
     links = np.zeros((max(kept, 1),) * 2, bool)
     links[tuple(groups[edges])] = True
     return closure(links), groups[found[:size]], kept + len(alone)
+
+
+def _merged(keys: list[np.ndarray], count: int) -> np.ndarray:
+    """Numbers for `count` runs of neighbours, which part first where an earlier key changes."""
+    starts = np.zeros(len(keys[0]), bool)
+    for key in keys:
+        free = np.flatnonzero((key != np.roll(key, 1))[1:] & ~starts[1:]) + 1
+        room = min(len(free), count - 1 - starts.sum())
+        starts[free[np.arange(1, room + 1) * (len(free) + 1) // (room + 1) - 1]] = True
+    return starts.cumsum()

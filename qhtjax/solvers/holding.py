@@ -4,7 +4,8 @@ A class that sinks, with all that feeds it, below a negligible weight is held th
 by how many nats it is then too large, and when it rises it first pays that off. This is exact,
 except that it feeds a shallower class too much. So the rungs of a ladder are held on floors far
 apart, as long as the range of a float lasts. A class that may still owe its weight to such feeding
-is in doubt, and a record that revives it is refused.
+is in doubt, as is one that the faint tail of a pulse may have outweighed. A record that revives it
+is refused.
 """
 
 import functools
@@ -19,6 +20,7 @@ from jax import Array
 from qhtjax.solvers import rows
 from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.coordinates import NO_WEIGHT
+from qhtjax.solvers.pulses import Pulses, classes_after
 from qhtjax.solvers.rows import Rows, across, down, each
 from qhtjax.status import Status, flag
 from qhtjax.tracing import once
@@ -26,6 +28,8 @@ from qhtjax.tracing import once
 IN_DOUBT, _LOST = 1, 2
 _VISIBLE = -10.0  # the log of a weight that shows in the likelihood
 _APART, _APART_BRIEFLY = 16.0, 7.0  # nats below a class from which its feeder does no harm
+_MARGIN = 10.0  # nats, for the bins over which a faint link's feeding adds up
+_OUTWEIGHED = 20.0  # nats below its class at which a level's past no longer matters
 
 
 class Floors(NamedTuple):
@@ -45,25 +49,28 @@ class Hold(NamedTuple):
     """What a filter keeps for each mass.
 
     Attributes:
-        marks: 0, in doubt, or lost for good.
+        marks: The share of the mass that is in doubt, from 0 to 1; or 2 if it is lost for good.
         slump: The log of the least share of the weight that a bin has kept since the last lift.
+        passed: The bins so far, if the classes are `Pulses`.
     """
 
     depths: Rows
     marks: Rows
     slump: Array
+    passed: Array | None = None
 
     @classmethod
-    def start(cls, classes: Classes | None, masses: Rows, memory: Any = None) -> "Hold | None":
+    def start(cls, classes: Any, masses: Rows, memory: Any = None) -> "Hold | None":
         """Nothing held yet, or what `remember` gave as `memory`."""
         if classes is None:
             return None
         zero = jnp.zeros_like(rows.total(masses))
+        passed = jnp.zeros(zero.shape, jnp.int32) if isinstance(classes, Pulses) else None
         if memory is not None:
             held = jnp.moveaxis(memory, 0, -1).astype(zero.dtype)
-            return cls(rows.unstack(held[0], masses), rows.unstack(held[1], masses), zero)
+            return cls(rows.unstack(held[0], masses), rows.unstack(held[1], masses), zero, passed)
         zeros = (zero,) * len(masses) if isinstance(masses, tuple) else jnp.zeros_like(masses)
-        return cls(zeros, zeros, zero)
+        return cls(zeros, zeros, zero, passed)
 
 
 def block_length(swing: float | None, longest: int, levels: int) -> int:
@@ -84,9 +91,9 @@ def remember(hold: Hold | None, masses: Array) -> Array:
     return jnp.moveaxis(jnp.stack(list(parts)), -1, 0)
 
 
-def renew(classes: Classes | None, masses: Array, memory: Array) -> tuple[Array, Array]:
+def renew(classes: Any, masses: Array, memory: Array) -> tuple[Array, Array]:
     """Lifts, and the `memory` after them, for a stream whose `classes` may have changed."""
-    memory = memory.astype(masses.dtype)
+    classes, memory = classes_after(classes, np.int32(0)), memory.astype(masses.dtype)
     depths, kept = memory[:, 0].T, jnp.zeros_like(masses)
     if classes is not None:
         heights = _grouped(classes, jnp.where(masses > 0, -depths, NO_WEIGHT))
@@ -101,11 +108,15 @@ def note(hold: Hold | None, log_share: Array) -> Hold | None:
     return hold._replace(slump=jnp.minimum(hold.slump, jax.lax.stop_gradient(log_share)))
 
 
+def count_bin(hold: Hold | None) -> Hold | None:
+    return hold if hold is None or hold.passed is None else hold._replace(passed=hold.passed + 1)
+
+
 def distrust(hold: Hold, doubtful: Array, weights: Array) -> Hold:
     """Put stacked masses in doubt, depths and all. Those whose `weights` show are lost."""
     marks = jnp.maximum(hold.marks, doubtful.astype(weights.dtype) * IN_DOUBT)
     marks = jnp.where((marks > 0) & (jnp.log(weights) - hold.depths > _VISIBLE), _LOST, marks)
-    return Hold(jnp.where(doubtful, 0, hold.depths), marks, hold.slump)
+    return hold._replace(depths=jnp.where(doubtful, 0, hold.depths), marks=marks)
 
 
 def hold_status(hold: Hold | None) -> Any:
@@ -148,6 +159,34 @@ def lift_masses(classes: Any, masses: Rows, hold: Hold) -> tuple[Rows, Hold, Arr
     all others. These only change the scale of the state, so they are held constant.
     """
     masses, hold = jax.lax.stop_gradient((rows.conform(masses, hold.depths), hold))
+    return (_lift_pulsed if isinstance(classes, Pulses) else _lift)(classes, masses, hold)
+
+
+def _lift_pulsed(pulses: Any, masses: Rows, hold: Hold) -> tuple[Rows, Hold, Array]:
+    classes, couplings = pulses.after(hold.passed)
+    linked = len(couplings)
+
+    def grouped(values: Rows) -> Array:
+        return rows.stack(_grouped(classes, values))[:linked]
+
+    def with_marks(hold: Hold, marks: Array) -> Hold:
+        if classes.labels is not None:
+            marks = _grouped(classes, hold.marks).at[:linked].set(marks)[classes.labels]
+        return hold._replace(marks=rows.unstack(marks, hold.marks))
+
+    reaches, marks = classes.reaches[:, :, None], grouped(hold.marks)
+    logs = jnp.log(grouped(masses)) - grouped(hold.depths)
+    sound = jnp.where(reaches & (marks == 0)[None], logs[None], -jnp.inf).max(1)
+    cleared = (marks != _LOST) & (sound > logs + jnp.log(marks) + _OUTWEIGHED)
+    lifts, hold, shift = _lift(classes, masses, with_marks(hold, jnp.where(cleared, 0, marks)))
+
+    fed = jnp.where(reaches, -jnp.inf, 2 * jnp.log(couplings)[:, :, None] + logs[None]).max(1)
+    doubtful = (grouped(hold.depths) > 0) & (fed + _MARGIN > logs)
+    marks = jnp.maximum(grouped(hold.marks), doubtful.astype(logs.dtype) * IN_DOUBT)
+    return lifts, with_marks(hold, marks), shift
+
+
+def _lift(classes: Any, masses: Rows, hold: Hold) -> tuple[Rows, Hold, Array]:
     sizes, before, marks = (_grouped(classes, x) for x in (masses, hold.depths, hold.marks))
     logs = each(lambda size: jnp.where(size > 0, jnp.log(size), NO_WEIGHT), sizes)
     highest = rows.largest(each(jnp.subtract, logs, before))
@@ -174,7 +213,8 @@ def lift_masses(classes: Any, masses: Rows, hold: Hold) -> tuple[Rows, Hold, Arr
         lambda mass, new, old, shift: jnp.where(mass > 0, new - old - shift, 0),
         *(masses, depths, hold.depths, across(shift, masses)),
     )
-    return lifts, Hold(depths, _spread(classes, marks, masses), jnp.zeros_like(shift)), shift
+    marks = _spread(classes, marks, masses)
+    return lifts, Hold(depths, marks, jnp.zeros_like(shift), hold.passed), shift
 
 
 def _floors(rungs: Any, dtype: Any) -> Array:
@@ -195,20 +235,28 @@ def _doubt(
 ) -> Rows:
     """Mark what may have been fed too much, and clear what a sound feeder now outweighs."""
 
-    def unsound(theirs: tuple, own: tuple) -> Array:
-        return (theirs[0] > own[0] * (1 + 1e-6) + 1e-3) | (theirs[1] > 0)
+    def deeper(theirs: tuple, own: tuple) -> Array:
+        return theirs[0] > own[0] * (1 + 1e-6) + 1e-3
+
+    def excess(theirs: tuple, own: tuple) -> Array:
+        """Only a feeder's doubtful share counts, or doubt would run down a ladder to its foot."""
+        return theirs[3] + jnp.where(deeper(theirs, own), 0, theirs[4])
+
+    def sure(theirs: tuple, own: tuple) -> Array:
+        return jnp.where(deeper(theirs, own) | (theirs[1] > 0), NO_WEIGHT, theirs[2])
 
     def update(mark: Array, log: Array, own: Array, spurious: Array, sound: Array) -> Array:
         own = jnp.maximum(own, log)
-        doubted = (mark > 0) | (spurious > jnp.maximum(own - apart, NO_WEIGHT / 2))
+        doubted = spurious > jnp.maximum(own - apart, NO_WEIGHT / 2)
+        share = jnp.where(doubted, jnp.exp(jnp.minimum(spurious - own, 0)), 0)
         cleared = sound > jnp.maximum(own, spurious + apart)
-        return jnp.where(mark == _LOST, mark, (doubted & ~cleared).astype(mark.dtype) * IN_DOUBT)
+        return jnp.where(cleared & (mark != _LOST), 0, jnp.maximum(mark, share))
 
-    reaches, values = classes.reaches, (depths, marks, logs, largest)
+    shares = each(lambda x: jnp.where(x > 0, jnp.log(jnp.minimum(x, IN_DOUBT)), NO_WEIGHT), marks)
+    reaches, values = classes.reaches, (depths, marks, logs, largest, shares)
     feeds = reaches & ~reaches.T
     own = _highest(reaches & reaches.T, lambda theirs, _: theirs[2], values)
-    spurious = _highest(feeds, lambda x, y: jnp.where(unsound(x, y), x[3], NO_WEIGHT), values)
-    sound = _highest(feeds, lambda x, y: jnp.where(unsound(x, y), NO_WEIGHT, x[2]), values)
+    spurious, sound = (_highest(feeds, each_pair, values) for each_pair in (excess, sure))
     return each(update, marks, logs, own, spurious, sound)
 
 

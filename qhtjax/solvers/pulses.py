@@ -1,56 +1,92 @@
 """Classes of levels that change in time, because what links them is sometimes off.
 
-Levels are held up in the classes of the bins that come next, and pay off their depths before a
-pulse links them again. A link too faint to keep its target in range counts as off. A held level
-that such a link may have outweighed is in doubt, as in `holding`.
+`holding` holds levels up in the classes of the bins that come next, so they pay off their depths
+before a pulse links them again. A link too faint to keep its target in range counts as off.
 """
 
+import dataclasses
+from collections.abc import Callable
 from typing import Any
 
+import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.solvers import holding, rows
-from qhtjax.solvers.classes import MOST_LINKED, Classes, closure
-from qhtjax.solvers.holding import Hold
-from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.classes import MOST_LINKED, Classes, closure, find_sparse_classes
 from qhtjax.tracing import is_concrete
 
-_MARGIN = 10.0  # nats, for the bins over which a link's feeding adds up
-_OUTWEIGHED = 20.0  # nats below its class at which a level's past no longer matters
 
-
-def is_on(couplings: Array) -> Array:
+def is_on(couplings: Any) -> Any:
     """Whether these amplitudes in one bin move a weight that a float holds with room to spare."""
     return couplings > (1e-14 if couplings.dtype == np.float32 else 1e-130)
 
 
-def is_pulsed(links: Any, lapses: Any) -> bool:
-    """Whether the classes may change, if those `links` that have `lapses` are sometimes off."""
-    if not 1 < len(links) <= MOST_LINKED:
-        return False
-    return not is_concrete(links, lapses) or bool((closure(links) != closure(~lapses)).any())
+def is_pulsed(links: Any, lasting: Any) -> bool:
+    """Whether the classes may change, if of all `links` only the `lasting` ones are always on."""
+    if links.shape[-1] < 2 or not is_concrete(links, lasting):
+        return links.shape[-1] > 1
+    return bool((closure(np.asarray(links)) != closure(np.asarray(lasting))).any())
 
 
-def classes_for(couplings: Array) -> Classes:
-    """Those of some bins whose largest amplitudes `[to, from]` are the `couplings`."""
-    return Classes(closure(is_on(couplings)), None, len(couplings))
+class Pulses(eqx.Module):
+    """Takes the place of `Classes`.
+
+    Attributes:
+        couplings: A pytree that maps a bin to `[to, from]`, its largest amplitudes between
+            the first groups. The rest have no links.
+        labels: The group of each level, or `None` if each is its own. No group ever splits.
+        count: Of the groups.
+        ahead: The most bins between two lifts.
+        end: For the transposed map, the edge from which it runs back; else `None`.
+    """
+
+    couplings: Callable[[Array], Array]
+    labels: Any
+    count: int = eqx.field(static=True)
+    ahead: int = eqx.field(static=True)
+    end: Any = None
+
+    @classmethod
+    def of(cls, couplings: Any, links: Any, lasting: Any, ahead: int) -> "Pulses | None":
+        """From `couplings` between levels; `None` if there is no need."""
+        if not is_pulsed(links, lasting):
+            return None
+        if (size := len(links)) <= MOST_LINKED:
+            return cls(couplings, None, size, ahead)
+        indices = np.indices((size, size)).reshape(2, -1)
+        always, ever = ([(*indices, each.ravel())] for each in (lasting, links))
+        groups: Any = find_sparse_classes(size, always, (), ever)
+        grouped = _Grouped(couplings, groups.labels, len(groups.reaches))
+        return cls(grouped, groups.labels, groups.count, ahead)
+
+    def reversed(self, end: Any) -> "Pulses":
+        """Those of the transposed map, which is lifted in every bin."""
+        return dataclasses.replace(self, ahead=1, end=end)
+
+    def after(self, passed: Any) -> tuple[Classes, Array]:
+        """The classes until the next lift, once so many bins have `passed`, and their couplings."""
+        bins = jnp.max(passed) + jnp.arange(self.ahead, dtype=jnp.int32)
+        bins = bins if self.end is None else jnp.maximum(self.end - 1 - bins, 0)
+        largest = jax.lax.stop_gradient(jax.vmap(self.couplings)(bins)).max(0)
+        largest = largest if self.end is None else largest.T
+        return Classes(closure(is_on(largest)), self.labels, self.count), largest
 
 
-def lift_masses(couplings: Array, masses: Rows, hold: Hold) -> tuple[Rows, Hold, Array]:
-    """`holding.lift_masses`, ahead of bins with these `couplings`."""
-    classes = classes_for(couplings)
-    reaches = classes.reaches[:, :, None]
-    depths, marks = rows.stack(hold.depths), rows.stack(hold.marks)
-    logs = jnp.log(jax.lax.stop_gradient(rows.stack(rows.conform(masses, hold.depths)))) - depths
-    sound = jnp.where(reaches & (marks == 0)[None], logs[None], -jnp.inf).max(1)
-    cleared = (marks == holding.IN_DOUBT) & (sound > logs + _OUTWEIGHED)
-    marks = rows.unstack(jnp.where(cleared, 0, marks), hold.marks)
-    lifts, hold, shift = holding.lift_masses(classes, masses, hold._replace(marks=marks))
+def classes_after(classes: Classes | Pulses | None, passed: Any) -> Any:
+    """The `Classes` that are in force once so many bins have `passed`."""
+    return classes.after(passed)[0] if isinstance(classes, Pulses) else classes
 
-    fed = jnp.where(reaches, -jnp.inf, 2 * jnp.log(couplings)[:, :, None] + logs[None]).max(1)
-    doubtful = (rows.stack(hold.depths) > 0) & (fed + _MARGIN > logs)
-    marks = jnp.maximum(rows.stack(hold.marks), doubtful.astype(logs.dtype) * holding.IN_DOUBT)
-    return lifts, hold._replace(marks=rows.unstack(marks, hold.marks)), shift
+
+class _Grouped(eqx.Module):
+    """The `couplings` between levels, as those between the first `count` groups of them."""
+
+    couplings: Callable[[Array], Array]
+    labels: Any
+    count: int = eqx.field(static=True)
+
+    def __call__(self, bin: Array) -> Array:
+        each = self.couplings(bin)
+        none = jnp.zeros((self.count,) * 2, each.dtype)
+        return none.at[self.labels[:, None], self.labels[None]].max(each, mode="drop")

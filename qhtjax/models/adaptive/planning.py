@@ -127,7 +127,6 @@ def plan(
             maps = run_once(Timeline.build, timeline, np.zeros((), np.int32), solver, structure)
             maps = maps.pruned() if concrete else maps
     strong = survey.strong & isinstance(resolved, Splitting)
-    classes, block = planning.depths(survey, structure, draws)
     basis = None if basis is None else equation.lift(basis)
     if leaks is not None:
         leaks = planning.leak_functional(array_module(leaks).tile(leaks, equation.blocks), basis)
@@ -140,8 +139,6 @@ def plan(
         strong=strong,
         pure=None,
         surely_strong=concrete and bool(strong),
-        classes=classes,
-        block=block,
         solver=solver,
         structure=structure,
         support=tuple(range(equation.dimension**2)),
@@ -149,6 +146,7 @@ def plan(
         precision=timeline.dtype,
         leaks=leaks,
         traced=not concrete,
+        **planning.held_levels(timeline, survey, solver, structure, draws),
     )
     crowded = _room_for_counts(survey, most) if draws and added is not None else np.inf
     limits = (array_module(x).asarray(x, dtype) for x in (stiff, crowded))

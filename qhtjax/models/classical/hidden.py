@@ -23,6 +23,7 @@ from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.classical.midpoint import Midpoint
 from qhtjax.solvers.classical.offset import Offset
 from qhtjax.solvers.holding import Hold
+from qhtjax.solvers.pulses import Pulses
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.substeps import Substeps
 from qhtjax.status import Status, worst
@@ -59,7 +60,7 @@ class AbstractHiddenStepper(AbstractStepper):
     space: eqx.AbstractVar[Space]
     initial: eqx.AbstractVar[Array]
     guard: eqx.AbstractVar[Guard]
-    classes: eqx.AbstractVar[Classes | None]
+    classes: eqx.AbstractVar[Classes | Pulses | None]
     members: eqx.AbstractVar[Any]
     twinned: eqx.AbstractVar[bool]
     block: eqx.AbstractVar[int]
@@ -101,6 +102,7 @@ class AbstractHiddenStepper(AbstractStepper):
     def start(self, lanes: int, memory: Memory | None = None) -> State:
         vector: Rows
         if memory is not None:
+            memory = self._renewed(memory) if self.varies else memory
             vector = self.space.lay_out(memory.vector.T.astype(self.dtype))
         elif self.space.unrolled:
             vector = tuple(jnp.full(lanes, self.initial[i]) for i in range(len(self.initial)))
@@ -120,6 +122,15 @@ class AbstractHiddenStepper(AbstractStepper):
         if self.guard.grid is not None:
             state = state._replace(shadow=Shadow(jnp.zeros_like(self.node_masses(vector)), zero))
         return state
+
+    def _renewed(self, memory: Memory) -> Memory:
+        """For the classes of this piece of a stream. With `members`, each keeps its own depth."""
+        classes: Any = self.classes
+        if self.members is not None:
+            classes = Classes(classes.reaches & classes.reaches.T, classes.labels, classes.count)
+        vector = memory.vector.T.astype(self.dtype)
+        lifts, held = holding.renew(classes, self.space.masses(vector), memory.held)
+        return Memory(self.space.weigh(vector, lifts).T, held, memory.leaked)
 
     def bring_into_range(self, vector: Rows) -> tuple[Rows, Any]:
         """`vector` with a weight near 1, and the log of the factor taken out."""
@@ -172,7 +183,7 @@ class AbstractHiddenStepper(AbstractStepper):
         vector, scale = self.bring_into_range(state.vector)
         if not len(outcome.currents) + len(outcome.counts):  # a gap keeps an `Offset`'s sum exact
             vector, scale = state.vector, jnp.zeros_like(self.space.trace(vector))
-        hold, behind = holding.note(state.hold, scale), state.behind
+        hold, behind = holding.count_bin(holding.note(state.hold, scale)), state.behind
         if self.members is not None and hold is not None:
             vector, depths, log = absorb_by_class(step, self.members, vector, hold.depths, outcome)
             hold = hold._replace(depths=depths)

@@ -31,6 +31,7 @@ from qhtjax.solvers import holding, rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.holding import Hold
+from qhtjax.solvers.pulses import classes_after
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import complex_dtype
 
@@ -213,9 +214,9 @@ class MomentStepper(AbstractDetectedStepper):
             )
         )
 
-    def _strays(self, moments: Array) -> tuple[Array, Array]:
+    def _strays(self, moments: Array, hold: Hold) -> tuple[Array, Array]:
         """Whether the class of each mass has sunk with its memory off the points; its weight."""
-        memory, links = self.stencils[0], self.form.classes.links  # type: ignore[union-attr]
+        memory, links = self.stencils[0], classes_after(self.form.classes, hold.passed).links
         own = jnp.asarray(links & links.T, self.dtype) @ jax.vmap(self.form.space.masses)(moments)
         beyond = memory.stretches(own / own[:1]) / memory.stretches(self._trace(moments))[:, None]
         return (beyond > _MOST_BEYOND[self.dtype.name]).any(0) & (own[0] < _SUNKEN), own[0]
@@ -228,7 +229,8 @@ class MomentStepper(AbstractDetectedStepper):
         flipped = is_mass & (vector < 0) & (vector > -_SUNKEN)
         moments = holding.saturating(jnp.where(flipped[None], -belief.moments, belief.moments))
         masses = self.form.space.masses(moments[0])
-        hold = holding.distrust(belief.hold, *self._strays(jax.lax.stop_gradient(moments)))
+        strays = self._strays(jax.lax.stop_gradient(moments), belief.hold)
+        hold = holding.distrust(belief.hold, *strays)
         lifts, hold, shift = holding.lift_masses(self.form.classes, masses, hold)
         # The series of a stray would diverge, so it gets the memory of the rest.
         common = self._trace(moments)[:, None] * moments[:1]
@@ -300,7 +302,8 @@ class MomentStepper(AbstractDetectedStepper):
         tails = tails.at[1].set(jnp.where((total > 0) & (tails[1] < jnp.inf), tails[1], jnp.inf))
         tails = jnp.where(_faults(belief.tails).any(0)[None], 0, tails)  # keep the first cause
         centred = Normal(detector.draw(centre), detector.root)
-        after = Belief(centred, moments, jnp.maximum(belief.tails, tails), belief.hold)
+        hold = holding.count_bin(belief.hold)
+        after = Belief(centred, moments, jnp.maximum(belief.tails, tails), hold)
         return after, log + jnp.log(total / priors.sum((0, 1)))
 
     def review(self, state: State, drawn: bool) -> Array:

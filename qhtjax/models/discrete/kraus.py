@@ -74,11 +74,6 @@ def reachable(kraus: Any, initial: Any) -> tuple[int, ...]:
     return tuple(np.flatnonzero(live).tolist())
 
 
-def links(kraus: Any) -> Any:
-    """Entry `[i, j]` says whether some operator takes the level j to the level i."""
-    return (array_module(kraus).asarray(kraus) != 0).any((0, 1, 2))
-
-
 def largest_swing(kraus: Any) -> float:
     """The most nats by which one concrete outcome can sink a level that it does not forbid."""
     chances = (abs(np.asarray(kraus)) ** 2).sum(2)

@@ -10,15 +10,16 @@ from jax import Array
 
 from qhtjax.models.discrete import kraus as operators
 from qhtjax.models.discrete import maps
-from qhtjax.models.discrete.stepper import DiscreteStepper, Memory
+from qhtjax.models.discrete.stepper import DiscreteStepper, Memory, step_of
 from qhtjax.models.interface import LONGEST_BLOCK, AbstractModel, AbstractStepper, Clock
 from qhtjax.models.modulated import as_array
 from qhtjax.models.quantum.equation import as_density_matrix, state_status
 from qhtjax.solvers.classes import Classes, find_classes
 from qhtjax.solvers.coordinates import to_coordinates
 from qhtjax.solvers.holding import block_length, nothing_held
+from qhtjax.solvers.pulses import Pulses, is_on
 from qhtjax.status import Status, enforce, flag, worst
-from qhtjax.tracing import array_module, complex_dtype, is_concrete, real_dtype
+from qhtjax.tracing import array_module, complex_dtype, held, is_concrete, real_dtype
 
 
 class DiscreteModel(AbstractModel):
@@ -121,7 +122,7 @@ class DiscreteModel(AbstractModel):
             live = operators.reachable(kraus, state) or live
         support = maps.Support(self.dimension, live)
         tables, chances = maps.build(kraus, support)
-        classes, block = _held(kraus, draws)
+        classes, block = (None, LONGEST_BLOCK) if draws else _held(kraus, clock, self.cycle)
         return DiscreteStepper(
             kraus=kraus,
             maps=tables,
@@ -136,12 +137,24 @@ class DiscreteModel(AbstractModel):
         )
 
 
-def _held(kraus: Any, draws: bool) -> tuple[Classes | None, int]:
-    """The classes to hold up, since only a given record can revive one, and the block length."""
-    classes = None if draws else find_classes(operators.links(kraus))
-    if classes is None:
-        return None, LONGEST_BLOCK
-    if not is_concrete(kraus):
-        return classes, 2
-    # That is the worst step, not a typical one.
-    return classes, block_length(operators.largest_swing(kraus) / 2, LONGEST_BLOCK, kraus.shape[-1])
+def _held(kraus: Any, clock: Clock, cycle: bool) -> tuple[Classes | Pulses | None, int]:
+    """The classes to hold up against a given record, and the block length."""
+    block, sizes = 2, abs(held(kraus)).max((1, 2))
+    if is_concrete(kraus):  # That is the worst step, not a typical one.
+        block = block_length(operators.largest_swing(kraus) / 2, LONGEST_BLOCK, kraus.shape[-1])
+    links = (sizes != 0).any(0)
+    if len(kraus) > (block if cycle else 1):  # every block holds the whole of a shorter cycle
+        couplings = _Couplings(sizes, clock.first, cycle)
+        if pulses := Pulses.of(couplings, links, is_on(sizes).all(0), block):
+            return pulses, block
+    classes = find_classes(links)
+    return classes, LONGEST_BLOCK if classes is None else block
+
+
+class _Couplings(eqx.Module):
+    sizes: Any  # [step, to, from]
+    first: Any
+    cycle: bool = eqx.field(static=True)
+
+    def __call__(self, bin: Array) -> Array:
+        return jnp.asarray(self.sizes)[step_of(self.first + bin, len(self.sizes), self.cycle)]

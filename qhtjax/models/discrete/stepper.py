@@ -23,6 +23,7 @@ from qhtjax.solvers.choice import choose, labels
 from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.coordinates import to_coordinates, to_matrix
 from qhtjax.solvers.holding import Hold
+from qhtjax.solvers.pulses import Pulses
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.tracing import array_module, complex_dtype, forbid_derivative, is_concrete, once
 
@@ -45,6 +46,10 @@ class Memory(NamedTuple):
     held: Array  # see `holding.remember`
 
 
+def step_of(bins: Array, steps: int, cycle: bool) -> Array:
+    return bins % steps if cycle else jnp.minimum(bins, steps - 1)
+
+
 class DiscreteStepper(AbstractStepper):
     """Filters a density matrix in real coordinates.
 
@@ -59,7 +64,7 @@ class DiscreteStepper(AbstractStepper):
     chances: Matrix
     initial: Array
     first: Any
-    classes: Classes | None
+    classes: Classes | Pulses | None
     status: Any
     support: Support
     cycle: bool = eqx.field(static=True)
@@ -95,18 +100,25 @@ class DiscreteStepper(AbstractStepper):
 
     @property
     def shallow(self) -> bool:
+        if isinstance(self.classes, Pulses):
+            return False
         return self._unrolled and len(self.support.live) <= 4 and self.kraus.shape[1] <= 4
 
     def start(self, lanes: int, memory: Memory | None = None) -> State:
         vector: Rows
+        held: Any = memory and memory.held
         if memory is not None:
-            vector = self.support.restrict(to_coordinates(memory.matrix).T.astype(self.dtype))
+            vector = to_coordinates(memory.matrix).T.astype(self.dtype)
+            if len(self.kraus) > 1:
+                lifts, held = holding.renew(self.classes, coordinates.populations(vector), held)
+                vector = coordinates.lift(vector, lifts)
+            vector = self.support.restrict(vector)
             vector = tuple(vector) if self._unrolled else vector
         elif self._unrolled:
             vector = tuple(jnp.full(lanes, self.initial[i]) for i in self.support.live)
         else:
             vector = jnp.tile(self.support.restrict(self.initial[:, None]), (1, lanes))
-        return State(vector, Hold.start(self.classes, self._masses(vector), memory and memory.held))
+        return State(vector, Hold.start(self.classes, self._masses(vector), held))
 
     def _masses(self, vector: Rows) -> Rows:
         return coordinates.populations(self.support.embed(vector))
@@ -116,10 +128,8 @@ class DiscreteStepper(AbstractStepper):
         return Memory(self.expose(state, edge), held)
 
     def prepare(self, bins: Array) -> Array | None:
-        steps, bins = len(self.kraus), self.first + bins
-        if steps == 1:
-            return None
-        return bins % steps if self.cycle else jnp.minimum(bins, steps - 1)
+        steps = len(self.kraus)
+        return None if steps == 1 else step_of(self.first + bins, steps, self.cycle)
 
     def _weights(self, step: Any, vector: Rows, margin: int) -> tuple[Array, ...] | Array:
         """The weight of each outcome. It is 0 where cancellation has left only rounding."""
@@ -145,7 +155,8 @@ class DiscreteStepper(AbstractStepper):
         exponent = once(rows.binary_exponent(weight))
         factor = jnp.where(once(weight > 0), rows.power_of_two(-exponent, self.dtype), 0)
         log = rows.log_of_power(exponent, self.dtype)
-        return State(rows.scale(vector, factor), holding.note(state.hold, log)), log
+        hold = holding.count_bin(holding.note(state.hold, log))
+        return State(rows.scale(vector, factor), hold), log
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         # The wider margin keeps rounding from drawing what `absorb` would forbid.

@@ -28,6 +28,7 @@ from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
 from qhtjax.solvers.classical.midpoint import Midpoint
+from qhtjax.solvers.holding import count_bin
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import worst
@@ -198,7 +199,7 @@ class AnyOutcome(eqx.Module):
 
         labels = jnp.arange(self.stepper.max_counts + 1, dtype=jnp.int32)
         vector = jax.lax.scan(add, rows.scale(state.vector, zero), labels)[0]
-        return state._replace(vector=vector), zero
+        return state._replace(vector=vector, hold=count_bin(state.hold)), zero
 
 
 @plan_gaps.register

@@ -11,12 +11,12 @@ from jax import Array
 
 from qhtjax.models.classical import motion as moving
 from qhtjax.models.classical.guard import Guard
-from qhtjax.models.classical.layers import class_members
 from qhtjax.models.classical.motion import known
 from qhtjax.models.classical.process import Process
+from qhtjax.models.hybrid.classes import hybrid_classes
 from qhtjax.models.hybrid.nodes import Nodes
 from qhtjax.models.hybrid.stepper import HybridStepper
-from qhtjax.models.interface import Clock, NoiseShape
+from qhtjax.models.interface import LONGEST_BLOCK, Clock, NoiseShape
 from qhtjax.models.linear_form import Space
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum import planning as quantum
@@ -25,7 +25,6 @@ from qhtjax.models.quantum.offsets import needed_centring
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.timeline import Timeline, hardest
 from qhtjax.solvers.centring import Centring
-from qhtjax.solvers.classes import Classes, find_classes
 from qhtjax.solvers.classical.transport import AbstractMotion, AbstractTransport
 from qhtjax.solvers.counts import count_limit
 from qhtjax.solvers.formats import dense
@@ -36,7 +35,7 @@ from qhtjax.solvers.stages import TAYLOR_REACH
 from qhtjax.solvers.substeps import Lattice
 from qhtjax.solvers.survey import Survey
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module, compiled, is_concrete
+from qhtjax.tracing import array_module, compiled
 
 _MOST_TAYLOR_STEPS = 1000
 
@@ -79,7 +78,8 @@ def plan(
     coarse = flag(Status.TOO_COARSE, outer.worst > tolerance * substeps**2)
     status = worst(status, coarse, first.status.max())
 
-    classes, members = (None, None) if draws else _classes(process, steppers)
+    block = quantum.held_block(True, inner, example.channels[0], process.nodes * example.dimension)
+    classes, members = (None, None) if draws else hybrid_classes(process, steppers, block)
     noise, xp = first.noise_shape, array_module(outer)
     return HybridStepper(
         systems=steppers,
@@ -94,32 +94,10 @@ def plan(
         status=status,
         step_error=xp.asarray(xp.maximum(outer.error, outer.haste) / substeps**2),
         clips=process.on_grid,
-        block=quantum.held_block(
-            classes, inner, example.channels[0], process.nodes * example.dimension
-        ),
+        block=LONGEST_BLOCK if classes is None else block,
         noise=NoiseShape(noise.normals, noise.uniforms + 1, substeps),
         most_counts=first.max_counts,
     )
-
-
-def _classes(process: Process, steppers: Nodes) -> tuple[Classes | None, Any]:
-    """Those of the levels at all nodes, and the `members` for `absorb_by_class` or `None`."""
-    nodes, levels = process.nodes, steppers.example.structure.dimension
-    within = np.ones((nodes, levels, levels), bool)
-    if steppers.example.classes is not None:
-        within = steppers.map(lambda each: each.classes.links)
-        within = within if (seen := known(within)) is None else seen
-    if process.links is None:
-        shared = find_classes(within.any(0))
-        return shared and shared.shared_out(np.tile(np.arange(levels), nodes)), None
-    hidden = find_classes(process.links)
-    if is_concrete(within) and within.all():
-        members = class_members(hidden, nodes, process.initial.dtype)
-        return hidden and hidden.shared_out(np.repeat(np.arange(nodes), levels)), members
-    xp, same = array_module(within, process.links), np.eye(nodes, dtype=bool)
-    jumps = process.links[:, None, :, None] & np.eye(levels, dtype=bool)[None, :, None]
-    links = jumps | xp.asarray(within)[:, :, None] & same[:, None, :, None]
-    return find_classes(links.reshape(nodes * levels, -1)), None
 
 
 def _timeline(system: QuantumModel, clock: Clock, dtype: np.dtype) -> Timeline:

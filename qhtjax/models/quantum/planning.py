@@ -13,17 +13,17 @@ from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, st
 from qhtjax.models.quantum.offsets import needed_centring
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
-from qhtjax.models.quantum.timeline import Timeline
+from qhtjax.models.quantum.timeline import Couplings, Timeline
 from qhtjax.models.quantum.truncation import Truncated, leak_rates
 from qhtjax.solvers.bin_map import Structure
 from qhtjax.solvers.centring import Centring
-from qhtjax.solvers.classes import Classes, find_classes
+from qhtjax.solvers.classes import find_classes
 from qhtjax.solvers.coordinates import functional, to_coordinates
 from qhtjax.solvers.counts import count_limit, may_overflow
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.formats import dense
 from qhtjax.solvers.holding import block_length
-from qhtjax.solvers.pulses import is_pulsed
+from qhtjax.solvers.pulses import Pulses
 from qhtjax.solvers.rows import Matrix
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
@@ -143,10 +143,6 @@ def plan(
     support = np.flatnonzero(coordinates) if sparse else range(state.size)
     resumed = clock.piece and equation.varies  # earlier bins may have mixed the state
     strong = survey.strong & isinstance(solver, Splitting)
-    classes, block = depths(survey, structure, draws)
-    pulsed = equation.varies and not draws and is_pulsed(survey.links, survey.lapses)
-    if pulsed:
-        block = held_block(True, survey, structure.currents, structure.dimension)
     return QuantumStepper(
         timeline=timeline,
         maps=maps,
@@ -156,16 +152,14 @@ def plan(
         strong=strong,
         pure=None if resumed else _stays_pure(state, survey, solver, structure, dtype),
         surely_strong=concrete and bool(strong),
-        classes=classes,
-        block=block,
         solver=solver,
         structure=structure,
         support=tuple(map(int, support)),
         watch=watch,
         precision=timeline.dtype,
         leaks=None if leaks is None else leak_functional(leaks, basis),
-        pulsed=pulsed,
         traced=not concrete,
+        **held_levels(timeline, survey, solver, structure, draws),
     )
 
 
@@ -199,10 +193,17 @@ def resolve(
         steps = resolved.steps
 
 
-def depths(survey: Survey, structure: Structure, draws: bool) -> tuple[Classes | None, int]:
-    """The classes to hold up, since only a given record can revive one, and the block length."""
+def held_levels(
+    timeline: Timeline, survey: Survey, solver: AbstractBinSolver, structure: Structure, draws: bool
+) -> dict[str, Any]:
+    """The fields of a stepper for holding up levels, which only a given record can revive."""
+    block = held_block(True, survey, structure.currents, structure.dimension)
+    if timeline.equation.varies and not draws:
+        links = survey.links, ~survey.lapses
+        if pulses := Pulses.of(Couplings(timeline, solver.steps), *links, block):
+            return {"classes": pulses, "block": block, "links": links}
     classes = None if draws else find_classes(survey.links)
-    return classes, held_block(classes, survey, structure.currents, structure.dimension)
+    return {"classes": classes, "block": LONGEST_BLOCK if classes is None else block}
 
 
 def held_block(classes: Any, survey: Any, currents: int, levels: int) -> int:

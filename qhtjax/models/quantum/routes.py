@@ -16,6 +16,7 @@ from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum import planning
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, check_size
 from qhtjax.models.quantum.large import planning as large
+from qhtjax.models.quantum.large.pulses import lasting_part
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.structure import commute, is_reducible, is_understood, matrices
 from qhtjax.models.quantum.large.timeline import is_known
@@ -155,8 +156,10 @@ def _plan_sparse(request: Request) -> LargeStepper | None:
     stepper = large.plan(request, kets=kets, shows_kets=False)
     # Only the dense stepper holds up levels in the basis of the measurement, and takes sub-steps.
     bases = [basis for basis in stepper.timeline.bases if basis is not None]
-    if not request.draws and any(is_reducible(equation, basis) for basis in bases):
-        return None
+    if bases and not request.draws:
+        lasting = lasting_part(equation, request.clock, request.dtype) or equation
+        if any(is_reducible(lasting, basis) for basis in bases):
+            return None
     if is_concrete(stepper.status) and stepper.status == Status.TOO_COARSE:
         return None
     if table and is_concrete(equation):

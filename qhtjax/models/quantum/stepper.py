@@ -16,13 +16,14 @@ from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import is_hermitian
 from qhtjax.models.quantum.structure import rotate
 from qhtjax.models.quantum.timeline import Timeline
-from qhtjax.solvers import coordinates, holding, pulses, rows
+from qhtjax.solvers import coordinates, holding, rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
 from qhtjax.solvers.centring import absorb_scaled
 from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.coordinates import dagger, functional, to_coordinates, to_matrix
 from qhtjax.solvers.formats import dense
 from qhtjax.solvers.holding import Hold
+from qhtjax.solvers.pulses import Pulses
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.status import Status, flag, worst
@@ -42,7 +43,6 @@ class State(NamedTuple):
     visited: Array | None  # the sum of the states so far, if the step is to be judged on them
     hold: Hold | None
     leaked: Array | None = None  # see `truncation`
-    passed: Array | None = None  # the bins so far, if the classes change in time
 
     @property
     def depths(self) -> Rows | None:
@@ -122,7 +122,7 @@ class QuantumStepper(AbstractStepper):
         support: The coordinates of `initial` that may be non-zero.
         watch: Whether `review` judges the step on the states visited.
         leaks: The functional of `truncation.leak_rates`, or `None`.
-        pulsed: Whether levels are held in the classes of each block, in place of `classes`.
+        links: For `Pulses`, the `Survey.links` that are on in some bin, and those in every bin.
         traced: Whether the maps were built from traced values.
     """
 
@@ -133,7 +133,7 @@ class QuantumStepper(AbstractStepper):
     status: Any
     strong: Any
     pure: Array | None
-    classes: Classes | None
+    classes: Classes | Pulses | None
     block: int = eqx.field(static=True)
     surely_strong: bool = eqx.field(static=True)
     solver: AbstractBinSolver = eqx.field(static=True)
@@ -142,7 +142,7 @@ class QuantumStepper(AbstractStepper):
     watch: bool = eqx.field(static=True)
     precision: np.dtype = eqx.field(static=True)
     leaks: Matrix | None = None
-    pulsed: bool = eqx.field(static=True, default=False)
+    links: Any = None
     traced: bool = eqx.field(static=True, default=False)
 
     @property
@@ -184,11 +184,7 @@ class QuantumStepper(AbstractStepper):
         return 2 * self.structure.dimension**2
 
     def start(self, lanes: int, memory: Memory | None = None) -> State:
-        unrolled, held = self.unrolled, None
-        classes, passed = self.classes, None
-        if self.pulsed:
-            passed = jnp.zeros(lanes, jnp.int32)
-            classes = pulses.classes_for(self._couplings(passed))
+        unrolled, classes, held = self.unrolled, self.classes, None
         vector: Rows
         if memory is not None:
             vector, held = recall(memory, self._frame, classes)
@@ -203,10 +199,7 @@ class QuantumStepper(AbstractStepper):
         if memory is not None and memory.leaked is not None:
             leaked = memory.leaked.astype(self.dtype)
         hold = Hold.start(classes, coordinates.populations(vector), held)
-        return State(vector, visited, hold, leaked, passed)
-
-    def _couplings(self, passed: Array) -> Array:
-        return self.timeline.couplings(passed.max(), self.block, self.solver.steps)
+        return State(vector, visited, hold, leaked)
 
     @property
     def _frame(self) -> Array:
@@ -259,8 +252,7 @@ class QuantumStepper(AbstractStepper):
             state = state._replace(leaked=leaked)
         vector, log = absorb_scaled(self.maps or shared, vector, outcome, scale)
         vector, hold = rows.conform(vector, state.vector), holding.note(state.hold, scale)
-        passed = None if state.passed is None else state.passed + 1
-        return state._replace(vector=vector, hold=hold, passed=passed), log
+        return state._replace(vector=vector, hold=holding.count_bin(hold)), log
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         outcome = (self.maps or shared).draw(coordinates.rescale_exactly(state.vector)[0], noise)
@@ -279,14 +271,11 @@ class QuantumStepper(AbstractStepper):
         if hold is not None:
             vector = holding.saturating(vector)
             masses = coordinates.populations(vector)
-            if state.passed is None:
-                lifts, hold, shift = holding.lift_masses(self.classes, masses, hold)
-            else:
-                lifts, hold, shift = pulses.lift_masses(self._couplings(state.passed), masses, hold)
+            lifts, hold, shift = holding.lift_masses(self.classes, masses, hold)
             vector, more = coordinates.rescale(coordinates.lift(vector, lifts))
             log += shift + more
         visited = None if state.visited is None else state.visited + vector
-        return State(vector, visited, hold, state.leaked, state.passed), log
+        return State(vector, visited, hold, state.leaked), log
 
     def expose(self, state: State, edge: Array) -> Array:
         matrices = to_matrix(rows.stack(state.vector).T)

@@ -83,16 +83,6 @@ class Timeline(eqx.Module):
             return one(jnp.zeros((), jnp.int32))
         return hardest(self.clock, one, max(1, 4096 // self.equation.dimension**2))
 
-    def couplings(self, first: Array, bins: int, steps: int) -> Array:
-        """The largest `couplings` in the `steps` of each of so many `bins` from the `first`."""
-        ahead = jnp.minimum(first + jnp.arange(bins, dtype=jnp.int32), self.clock.bins - 1)
-        fractions = (jnp.arange(steps, dtype=self.clock.dt.dtype) + 0.5) / steps
-
-        def in_bin(bin: Array) -> Array:
-            return jax.vmap(lambda x: couplings(self.centred(bin, x)))(fractions)
-
-        return jax.lax.stop_gradient(jax.vmap(in_bin)(ahead)).max((0, 1))
-
     def typical_state(self, initial: Array, bins: Array) -> Array:
         """The mean state of a constant equation, averaged over a time of about `bins`."""
         flow = self.centred(jnp.zeros((), jnp.int32)).flow().matrix
@@ -132,6 +122,19 @@ class Timeline(eqx.Module):
             return error / (jnp.minimum(size, 1) + NEGLIGIBLE)
 
         return hardest(self.clock, one, max(1, 1024 // self.equation.dimension**2))
+
+
+class Couplings(eqx.Module):
+    """The largest `couplings` in the `steps` of a bin."""
+
+    timeline: Timeline
+    steps: int = eqx.field(static=True)
+
+    def __call__(self, bin: Array) -> Array:
+        clock = self.timeline.clock
+        bin = jnp.minimum(bin, clock.bins - 1)
+        fractions = (jnp.arange(self.steps, dtype=clock.dt.dtype) + 0.5) / self.steps
+        return jax.vmap(lambda x: couplings(self.timeline.centred(bin, x)))(fractions).max(0)
 
 
 def hardest(clock: Clock, measure: Callable[[Array], Any], size: int) -> Any:

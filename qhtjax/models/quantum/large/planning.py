@@ -10,9 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from qhtjax.models.interface import LONGEST_BLOCK
 from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.large import structure
+from qhtjax.models.quantum.large.pulses import PulsedStepper, find_pulses
 from qhtjax.models.quantum.large.reach import levels_reached
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.timeline import SparseTimeline
@@ -95,8 +97,11 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     if concrete:
         step, steady = without_zeros((step, steady))
     peak = envelope(equation, clock, dtype)
-    classes = None if request.draws else structure.classes(peak)
-    return LargeStepper(
+    classes: Any = None if request.draws else structure.classes(peak)
+    block = held_block(True, bounds, recipe.currents, equation.dimension)
+    pulses = None if request.draws else find_pulses(equation, classes, clock, dtype, block)
+    classes = pulses or classes
+    return (PulsedStepper if pulses else LargeStepper)(
         timeline=timeline,
         profile=_profile(dataclasses.replace(timeline, equation=peak), recipe),
         step=step,
@@ -108,7 +113,7 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
         classes=classes,
         leaks=leaks,
         dimension=dimension,
-        block=held_block(classes, bounds, recipe.currents, equation.dimension),
+        block=LONGEST_BLOCK if classes is None else block,
         recipe=recipe,
         solver=solver,
         shows_kets=shows_kets,

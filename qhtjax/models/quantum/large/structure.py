@@ -8,6 +8,7 @@ import numpy as np
 
 from qhtjax.models.modulated import map_matrices, terms
 from qhtjax.models.quantum.equation import MasterEquation
+from qhtjax.models.quantum.large.timeline import is_known
 from qhtjax.models.quantum.structure import eigenbasis, rotate
 from qhtjax.solvers.classes import Classes, find_classes, find_sparse_classes
 from qhtjax.solvers.formats import structured
@@ -88,8 +89,8 @@ def highest_power(operator: Any, most: int) -> int:
     return most + 1
 
 
-def classes(equation: MasterEquation) -> Classes | None:
-    """Of the levels of an equation whose coefficients are constant."""
+def classes(equation: MasterEquation, lapsing: MasterEquation | None = None) -> Classes | None:
+    """Of the levels of an equation whose coefficients are constant. See `find_sparse_classes`."""
 
     def pattern(operator: Any) -> tuple:
         found = [(*term.operator.entries, term.coefficient) for term in terms(operator)]
@@ -98,12 +99,14 @@ def classes(equation: MasterEquation) -> Classes | None:
 
     patterns = list(map(pattern, equation.operators))
     driven = equation.hamiltonian is not None
-    return find_sparse_classes(equation.dimension, patterns[:driven], patterns[driven:])
+    others = list(map(pattern, lapsing.operators)) if lapsing else []
+    return find_sparse_classes(equation.dimension, patterns[:driven], patterns[driven:], others)
 
 
 def is_reducible(equation: MasterEquation, basis: np.ndarray) -> bool:
     """Whether the vectors of `basis` form several classes, as far as is known."""
-    parts = [part for operator in equation.operators for part in matrices(operator)]
+    each = (x for operator in equation.operators for x in terms(operator))
+    parts = [matrices(x.operator)[0] for x in each if not is_known(x.coefficient, 0)]
     rotated = [rotate(part.toarray(), basis) for part in parts if is_concrete(part)]
     links = total([part != 0 for part in rotated] or [np.eye(len(basis), dtype=bool)])
     return find_classes(links) is not None
