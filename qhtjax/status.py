@@ -38,6 +38,7 @@ class Status(enum.IntEnum):
     DIVERGED = enum.auto()
     TOO_LATE = enum.auto()
     LARGE_OFFSET = enum.auto()
+    STEEP_OSCILLATOR = enum.auto()
     COARSE_CIRCLE = enum.auto()
     COARSE_GRID = enum.auto()
     LONG_MEMORY = enum.auto()
@@ -163,6 +164,11 @@ _MESSAGES = {
         "A signal has a large offset, as from a multiple of the identity in a measured operator, "
         "which costs this run its digits in float32. Subtract it from the model and the record, or "
         "enable float64."
+    ),
+    Status.STEEP_OSCILLATOR: (
+        "A click fell in a bin where a `local_oscillator` passes near zero, which sparse operators "
+        "cannot resolve. Give `initial` as a density matrix, and pass "
+        "`solver=qht.Splitting(substeps=2)`."
     ),
     Status.COARSE_CIRCLE: (
         "The grid on the circle is too coarse for the density of true states. Give "

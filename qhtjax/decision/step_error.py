@@ -15,8 +15,8 @@ import numpy as np
 from qhtjax.models.classical.stepper import ClassicalStepper
 from qhtjax.models.hybrid.stepper import HybridStepper
 from qhtjax.models.mixture.stepper import MixtureStepper
-from qhtjax.models.quantum.large.pulses import PulsedStepper
 from qhtjax.models.quantum.large.stepper import LargeStepper
+from qhtjax.models.quantum.large.varying import VaryingStepper
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.solvers.exact import ExactMap
@@ -91,7 +91,7 @@ def _mixed(stepper: MixtureStepper) -> Any:
 _ERRORS: dict[type, Any] = {
     QuantumStepper: _dense,
     LargeStepper: _sparse,
-    PulsedStepper: _sparse,
+    VaryingStepper: _sparse,
     ClassicalStepper: lambda stepper: stepper.step_error,
     MixtureStepper: _mixed,
     HybridStepper: lambda x: jnp.maximum(x.step_error, x.systems.map(_largest).max()),

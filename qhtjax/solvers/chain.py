@@ -17,6 +17,7 @@ from qhtjax.solvers.coordinates import dagger, relative_weights, trace
 from qhtjax.solvers.counts import DirectCountsStage, tabulated_counts
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.near_identity import NearIdentity, norm
+from qhtjax.solvers.ramps import direct_slices, sliced_counts
 from qhtjax.solvers.repeated import measure_all
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.stages import (
@@ -119,11 +120,13 @@ def split(
     *,
     groups: list[list[AbstractStage]] | None = None,
     counts: AbstractStage | None = None,
+    slices: Generator | None = None,
 ) -> Chain:
     """The chain for one step of `generator`.
 
     Each detector of currents has its own stages. The rest, with the clicks, is solved exactly.
-    `groups` replaces the stages of the currents, and `counts` that of the clicks.
+    `groups` replaces the stages of the currents, and `counts` that of the clicks. For `slices`,
+    see `ramps`.
     """
     rest = generator.flow(currents=False, clicks=False)
     measured = generator.measured
@@ -134,10 +137,15 @@ def split(
     if structure.counters:
         most = structure.max_counts
         if counts is None and structure.tabulate:
-            counts = tabulated_counts(rest, generator.clicks, most)
+            counts = (
+                tabulated_counts(rest, generator.clicks, most)
+                if slices is None
+                else sliced_counts(slices, structure)
+            )
         elif counts is None:
             longer = Taylor(taylor.steps, taylor.order + 2 * most)
-            counts = DirectCountsStage(rest, generator.clicks, longer, most)
+            parts = None if slices is None else direct_slices(slices)
+            counts = DirectCountsStage(rest, generator.clicks, longer, most, parts)
         groups.insert(len(groups) // 2, [counts])
         order_matters = jnp.array(True)
     elif groups:

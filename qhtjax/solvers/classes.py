@@ -86,7 +86,8 @@ def find_sparse_classes(
         # L†L links the columns that share a row. A further node for that row joins them.
         shared = [x + np.array([[k * size], [0]]) for k, x in enumerate(jumped, 1)]
         edges = [_NO_EDGES, *driven, *jumped, *shared, *(x[::-1] for x in shared)]
-        return _condense(size, *np.hstack(edges), lapsing=np.hstack([_NO_EDGES, *lapsed]))
+        targets, sources = np.hstack(edges)
+        return _condense(size, targets, sources, np.hstack([_NO_EDGES, *lapsed]))
 
     return _on_host(condense, size, hamiltonians, jumps, lapsing)
 

@@ -188,12 +188,16 @@ class DirectCountsStage(AbstractStage):
     """For systems too large for a table: evolve one state for each possible count.
 
     State n is held times `n!/rate^n`, where `rate` bounds the click rate, to keep it in range.
+
+    Attributes:
+        slices: Whether the step is steep, and `quiet` and `clicks` for each slice; see `ramps`.
     """
 
     quiet: Flow
     clicks: list[Flow]
     taylor: Taylor
     max_counts: int = eqx.field(static=True)
+    slices: tuple[Array, Flow, list[Flow]] | None = None
 
     @property
     def _powers(self) -> Powers:
@@ -205,16 +209,25 @@ class DirectCountsStage(AbstractStage):
         norms = jax.lax.stop_gradient(jnp.stack([click.norm for click in self.clicks]))
         rates = jnp.where(norms > 0, norms, 1)
 
-        def change(states: Array) -> Array:
-            result = jax.vmap(self.quiet)(states)
-            for k, click in enumerate(self.clicks):
-                factor = (exponents[:, k].astype(dtype) / rates[k]).astype(states.dtype)
-                result += factor[:, None, None] * raised(self._powers, k, states, click)
-            return result
+        def advance(states: Array, flows: tuple[Flow, list[Flow]]) -> tuple[Array, None]:
+            def change(states: Array) -> Array:
+                result = jax.vmap(flows[0])(states)
+                for k, click in enumerate(flows[1]):
+                    factor = (exponents[:, k].astype(dtype) / rates[k]).astype(states.dtype)
+                    result += factor[:, None, None] * raised(self._powers, k, states, click)
+                return result
+
+            return self.taylor.evolve(change, states), None
+
+        def whole(states: Array) -> Array:
+            return advance(states, (self.quiet, self.clicks))[0]
 
         def evolve(matrix: Any) -> Array:
             start = jnp.zeros((len(exponents), *matrix.shape), matrix.dtype).at[0].set(matrix)
-            return self.taylor.evolve(change, start)
+            if (slices := self.slices) is None:
+                return whole(start)
+            in_turn = jax.checkpoint(lambda x: jax.lax.scan(advance, x, slices[1:])[0])
+            return jax.lax.cond(slices[0], in_turn, whole, start)
 
         log_factorials = scipy.special.gammaln(exponents + 1).sum(1).astype(dtype)
         log_scales = exponents.astype(dtype) @ jnp.log(rates) - log_factorials

@@ -19,7 +19,7 @@ from qhtjax.solvers.coordinates import populations, trace
 from qhtjax.solvers.counts import draw_counts
 from qhtjax.solvers.generator import back_action
 from qhtjax.solvers.near_identity import LARGEST_NORM
-from qhtjax.solvers.ramps import sliced_counts
+from qhtjax.solvers.ramps import sliced_counts, slices_of
 from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.series import Powers, expand, rank
@@ -53,6 +53,10 @@ class ExactMap(AbstractBinSolver):
             if (value := getattr(self, name)) is not None:
                 python_integer(value, name, least=least)
 
+    @property
+    def slices(self) -> bool:
+        return True
+
     def resolve(self, survey: Survey | None, structure: Structure, dtype: Any) -> "ExactMap":
         if not structure.tabulate:
             raise ValueError(
@@ -80,7 +84,7 @@ class ExactMap(AbstractBinSolver):
     def build(self, bin: Bin, structure: Structure) -> AbstractBinMap:
         generator, order = bin.step(), self.order or _TRACED_ORDER
         if not structure.currents:
-            counts = sliced_counts(bin, structure) if bin.sliced else None
+            counts = sliced_counts(slices_of(bin), structure) if bin.sliced else None
             return split(generator, structure, Taylor(1, 0), counts=counts)
         hermite = Powers(((structure.currents, order),))
         counted = ((structure.counters, structure.max_counts),) if structure.counters else ()

@@ -2,10 +2,11 @@
 
 Clicks are then rare, but their chance depends on how the oscillator and the system's own field
 vary together within the bin. No smaller `dt` helps, as some bin always holds the zero. So the map
-of such a bin is a product over slices, which costs nothing more to apply.
+of such a bin is a product over slices, which as a table costs nothing more to apply.
 """
 
 from collections.abc import Callable
+from operator import itemgetter
 from typing import Any
 
 import jax
@@ -14,8 +15,8 @@ from jax import Array
 
 from qhtjax.solvers.bin_map import Structure
 from qhtjax.solvers.counts import count_powers, count_weights, counts_stage
-from qhtjax.solvers.generator import Generator
-from qhtjax.solvers.series import Series, expand, product
+from qhtjax.solvers.generator import Flow, Generator
+from qhtjax.solvers.series import Powers, Series, expand, product
 from qhtjax.solvers.solver import Bin
 from qhtjax.solvers.stages import AbstractStage
 from qhtjax.tracing import once
@@ -23,25 +24,49 @@ from qhtjax.tracing import once
 SLICES = 16  # the error falls as their square
 
 
-def is_steep(at: Callable[[Any], Generator]) -> Array:
-    """Whether some α, or a diagonal entry of its `L + α`, changes by a tenth in the bin."""
-    ends = jax.lax.stop_gradient((at(0.05), at(0.95)))
-    early, late = (
-        jnp.append(x.local_oscillators, jnp.diagonal(x.displaced, axis1=1, axis2=2)) for x in ends
+def is_steep(early: Generator, late: Generator) -> Array:
+    """Whether some α, or a diagonal entry of its `L + α`, changes by a tenth in a step.
+
+    `early` and `late` lie about a twentieth of it from its ends.
+    """
+    first, last = (
+        jnp.append(x.local_oscillators, jnp.diagonal(x.displaced, axis1=1, axis2=2))
+        for x in jax.lax.stop_gradient((early, late))
     )
-    return once((abs(late - early) > 0.09 * jnp.maximum(abs(early), abs(late))).any())
+    return once((abs(last - first) > 0.09 * jnp.maximum(abs(first), abs(last))).any())
 
 
-def sliced_counts(bin: Bin, structure: Structure, index: Any = 0, steps: int = 1) -> AbstractStage:
-    """The stage for the counts in one of the `steps` of `bin`."""
+def slices_of(bin: Bin, index: Any = 0, steps: int = 1) -> Generator:
+    """The equation in each slice of one of the `steps` of `bin`, along a first axis."""
+    parts = index * SLICES + jnp.arange(float(SLICES))
+    return jax.vmap(lambda part: bin.step(part, steps * SLICES))(parts)
+
+
+def count_flows(generator: Generator) -> tuple[Flow, list[Flow]]:
+    """What a stage for counts follows between clicks, and at the click of each counter."""
+    return generator.flow(currents=False, clicks=False), generator.clicks
+
+
+def direct_slices(slices: Generator) -> tuple[Array, Flow, list[Flow]]:
+    """`DirectCountsStage.slices`."""
+    ends = (jax.tree.map(itemgetter(k), slices) for k in (0, -1))
+    return is_steep(*ends), *jax.vmap(count_flows)(slices)
+
+
+def in_turn(powers: Powers, series_of: Callable[[Generator], Series], slices: Generator) -> Series:
+    """The product of the series of the `slices`."""
+    parts = jax.lax.map(series_of, slices)
+    first, rest = (jax.tree.map(itemgetter(k), parts) for k in (0, slice(1, None)))
+    return jax.lax.scan(lambda done, part: (product(powers, part, done), None), first, rest)[0]
+
+
+def sliced_counts(slices: Generator, structure: Structure) -> AbstractStage:
+    """The table for the counts in a step that has these `slices`."""
     powers = count_powers(structure.counters, structure.max_counts)
 
-    def series(part: Array) -> Series:
-        generator = bin.step(index * SLICES + part, steps * SLICES)
-        quiet = generator.flow(currents=False, clicks=False)
-        return expand(quiet.matrix, [click.matrix for click in generator.clicks], powers)
+    def series_of(generator: Generator) -> Series:
+        quiet, clicks = count_flows(generator)
+        return expand(quiet.matrix, [click.matrix for click in clicks], powers)
 
-    parts = jax.lax.map(series, jnp.arange(float(SLICES)))
-    first, rest = (jax.tree.map(lambda x, k=k: x[k], parts) for k in (0, slice(1, None)))
-    whole = jax.lax.scan(lambda done, part: (product(powers, part, done), None), first, rest)[0]
+    whole = in_turn(powers, series_of, slices)
     return counts_stage(whole, count_weights(whole), structure.max_counts)

@@ -64,6 +64,15 @@ class AbstractBinSolver(eqx.Module):
         return 1
 
     @property
+    def slices(self) -> bool:
+        """Whether it heeds `Bin.sliced`."""
+        return False
+
+    def tabulates_counts(self, structure: Structure) -> bool:
+        """If not, a sliced stage tells for itself whether its step is steep."""
+        return structure.tabulate
+
+    @property
     def positive(self) -> bool:
         """Whether its maps keep states positive, so that anything else is rounding to repair."""
         return True

@@ -15,7 +15,7 @@ from qhtjax.solvers.bin_map import AbstractBinMap, Outcome, Structure
 from qhtjax.solvers.chain import split
 from qhtjax.solvers.coordinates import to_matrix, trace
 from qhtjax.solvers.near_identity import LARGEST_NORM
-from qhtjax.solvers.ramps import sliced_counts
+from qhtjax.solvers.ramps import slices_of
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
 from qhtjax.solvers.stages import TAYLOR_REACH, Taylor
 from qhtjax.solvers.substeps import Lattice, Substeps
@@ -68,6 +68,10 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
     def steps(self) -> int:
         return self.substeps or 1
 
+    @property
+    def slices(self) -> bool:
+        return True
+
     def resolve(self, survey: Survey | None, structure: Structure, dtype: Any) -> "Splitting":
         steps, jump = self.steps, self._jump
         if survey is not None:
@@ -114,10 +118,8 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
         taylor = Taylor(self.taylor_steps or 1, self._taylor_order)
 
         def step(index: Any) -> AbstractBinMap:
-            if bin.sliced:
-                counts = sliced_counts(bin, structure, index, self.steps)
-                return link(bin.step(index, self.steps), structure, taylor, counts=counts)
-            return link(bin.step(index, self.steps), structure, taylor)
+            slices = slices_of(bin, index, self.steps) if bin.sliced else None
+            return link(bin.step(index, self.steps), structure, taylor, slices=slices)
 
         if self.steps == 1:
             return step(0)

@@ -35,10 +35,10 @@ def qubit(drive):
     )
 
 
-def exact(drives):
+def exact(drives, currents=CURRENTS):
     """ln L by the unnormalised ket, whose amplitudes float64 holds."""
     ket, levels = np.array([1.0, 0]), SIGNAL / 2 * np.diag(sigma_z).real
-    for drive, current in zip(drives, CURRENTS, strict=True):
+    for drive, current in zip(drives, currents, strict=True):
         half = scipy.linalg.expm((-0.5j * DT * drive * sigma_y).real)
         ket = half @ (np.exp(levels * (current - levels) * DT) * (half @ ket))
     return np.log(ket @ ket)
@@ -59,14 +59,6 @@ def in_pieces(model, record=RECORD, length=320):
 def up_to_the_pulse(model):
     """The third piece starts with it."""
     return in_pieces(model, length=595)
-
-
-def backwards(model):
-    return qht.retrofilter(model, RECORD, save_every=700).log_likelihood
-
-
-def both_ways(model):
-    return qht.weak_values(model, RECORD, save_every=100).log_likelihood
 
 
 def with_spectator(drive, levels, measured=sigma_z, initial=(1, 0), **options):
@@ -139,28 +131,38 @@ def test_a_level_comes_back_between_two_pulses(drive, run):
     ("build", "run"),
     costly(
         [
-            (qubit, backwards),
             (sparse, plain),
-            (qubit, both_ways),
             (sparse, up_to_the_pulse),
-            (sparse, backwards),
             (sparse, eqx.filter_jit(plain)),
             (turned, plain),
             (kets, plain),
             (kets, eqx.filter_jit(plain)),
             (hybrid, plain),
-            (hybrid, backwards),
             (hybrid, up_to_the_pulse),
             (hybrid, eqx.filter_jit(plain)),
             (one_way_hybrid, plain),
             (adaptive, plain),
-            (adaptive, backwards),
         ],
-        *range(2, 16),
+        *range(1, 11),
     ),
 )
 def test_other_filters_bring_it_back_too(build, run):
     assert run(build(SQUARE)) == approx(exact(SQUARE), abs=3e-3)
+
+
+@pytest.mark.parametrize(
+    ("build", "run"),
+    costly(
+        [(x, qht.retrofilter) for x in (qubit, sparse, hybrid, adaptive)]
+        + [(qubit, qht.weak_values)],
+        *range(1, 5),
+    ),
+)
+def test_an_effect_comes_back_between_two_pulses(build, run):
+    """Back from the second pulse, level 0 of the effect sinks by 200 nats and returns."""
+    currents = SIGNAL * np.where(abs(TIMES - 10) < 2, -1, 1)
+    found = run(build(SQUARE), qht.Record(dt=DT, increments=DT * currents), save_every=700)
+    assert found.log_likelihood == approx(exact(SQUARE, currents), abs=3e-3)
 
 
 @thorough

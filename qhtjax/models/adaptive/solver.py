@@ -44,6 +44,13 @@ class AdaptiveSolver(AbstractBinSolver):
     def positive(self) -> bool:
         return self.inner.positive
 
+    @property
+    def slices(self) -> bool:
+        return self.inner.slices
+
+    def tabulates_counts(self, structure: Structure) -> bool:
+        return structure.tabulate and self.taylor is None
+
     def resolve(self, survey: Survey | None, structure: Structure, dtype: Any) -> "AdaptiveSolver":
         return self
 
@@ -57,7 +64,13 @@ class AdaptiveSolver(AbstractBinSolver):
             return RebuiltMap(bin.at(0.5), self.inner, structure)
         return self.inner.build(bin, structure)
 
-    def _link(self, generator: Generator, structure: Structure, taylor: Taylor) -> AbstractBinMap:
+    def _link(
+        self,
+        generator: Generator,
+        structure: Structure,
+        taylor: Taylor,
+        slices: Generator | None = None,
+    ) -> AbstractBinMap:
         measured, groups = generator.measured, None
         if self.phased:
             groups = [
@@ -66,15 +79,17 @@ class AdaptiveSolver(AbstractBinSolver):
                 else measure(measured, channels, structure)
                 for channels in structure.channels_by_detector
             ]
-        counts = self._counts(generator, structure)
-        return split(generator, structure, taylor, groups=groups, counts=counts)
+        counts = self._counts(generator, structure, slices)
+        return split(generator, structure, taylor, groups=groups, counts=counts, slices=slices)
 
-    def _counts(self, generator: Generator, structure: Structure) -> AbstractStage | None:
+    def _counts(
+        self, generator: Generator, structure: Structure, slices: Generator | None
+    ) -> AbstractStage | None:
         most = structure.max_counts
         if self.taylor is None:
             tabulate = self.blocks > 1 and structure.tabulate
-            return BlockCountsStage.of(generator, self.blocks, most) if tabulate else None
-        if type(generator) is Generator and generator.dimension <= FEW_LEVELS:
+            return BlockCountsStage.of(generator, self.blocks, most, slices) if tabulate else None
+        if slices is None and type(generator) is Generator and generator.dimension <= FEW_LEVELS:
             stage = DisplacedCountsStage.of(generator, self.taylor, most)
             return BeamCountsStage.of(stage) if generator.dimension == 1 else stage
-        return RebuiltCountsStage(generator, self.taylor, most)
+        return RebuiltCountsStage(generator, self.taylor, most, slices)

@@ -6,6 +6,7 @@ They are built once without `settings`, which `steer` fills in for each bin.
 import dataclasses
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any, NamedTuple
 
 import equinox as eqx
@@ -24,6 +25,7 @@ from qhtjax.solvers.counts import (
 )
 from qhtjax.solvers.generator import Generator, back_action, weighted
 from qhtjax.solvers.near_identity import norm
+from qhtjax.solvers.ramps import SLICES, count_flows, direct_slices
 from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.series import raised, rank
@@ -117,31 +119,48 @@ class RebuiltMap(AbstractBinMap, AbstractSteered):
         return 64 * self.structure.dimension**2
 
 
+def _displaced(settings: Settings, generator: Generator) -> Generator:
+    """The phases change nothing for counts, and leaving them out keeps their terms shared."""
+    return dataclasses.replace(settings.applied_to(generator), currents=generator.currents)
+
+
 class RebuiltCountsStage(AbstractStage, AbstractSteered):
     """Counts of a system of any size, with each lane's own operators acting on its state."""
 
     generator: Generator
     taylor: Taylor
     max_counts: int = eqx.field(static=True)
+    slices: Any = None  # see `ramps`
     settings: Any = None
 
-    def _build(self, settings: Settings) -> DirectCountsStage:
-        # The phases change nothing here, and leaving them out keeps their terms shared.
-        generator = settings.applied_to(self.generator)
-        generator = dataclasses.replace(generator, currents=self.generator.currents)
-        quiet = generator.flow(currents=False, clicks=False)
-        return DirectCountsStage(quiet, generator.clicks, self.taylor, self.max_counts)
+    def _slices(self, settings: Settings) -> Any:
+        finer = settings._replace(oscillators=settings.oscillators / math.sqrt(SLICES))
+        return direct_slices(jax.vmap(partial(_displaced, finer))(self.slices))
+
+    def _run(self, method: Callable[..., Any], state: Rows, *more: Any) -> Any:
+        """A `method` of each lane's own stage. Slices cost only where some lane is steep."""
+
+        def run(sliced: bool) -> Any:
+            def one(settings: Settings, *lane: Any) -> Any:
+                flows = count_flows(_displaced(settings, self.generator))
+                slices = self._slices(settings) if sliced else None
+                return method(
+                    DirectCountsStage(*flows, self.taylor, self.max_counts, slices), *lane
+                )
+
+            return lane_by_lane(one, self.settings, state, *more)
+
+        if self.slices is None:
+            return run(False)
+        steep = jax.vmap(lambda settings: self._slices(settings)[0], -1)(self.settings)
+        return jax.lax.cond(steep.any(), partial(run, True), partial(run, False))
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
-        after, log = lane_by_lane(
-            lambda own, *lane: self._build(own).apply(*lane), self.settings, state, outcome
-        )
+        after, log = self._run(DirectCountsStage.apply, state, outcome)
         return rows.unstack(after, state), log
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
-        return lane_by_lane(
-            lambda own, *lane: self._build(own).draw(*lane), self.settings, state, noise, outcome
-        )
+        return self._run(DirectCountsStage.draw, state, noise, outcome)
 
     @property
     def footprint(self) -> int:

@@ -22,8 +22,9 @@ from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.coordinates import to_coordinates, to_matrix
 from qhtjax.solvers.counts import count_powers, count_weights, counts_stage
 from qhtjax.solvers.generator import Flow, Generator, weighted
+from qhtjax.solvers.ramps import in_turn
 from qhtjax.solvers.rows import Rows
-from qhtjax.solvers.series import expand
+from qhtjax.solvers.series import Series, expand
 from qhtjax.solvers.stages import AbstractStage
 from qhtjax.tracing import array_module, complex_dtype
 
@@ -108,6 +109,11 @@ class SwitchedEquation(eqx.Module):
     @property
     def has_functions(self) -> bool:
         return self.system.has_functions or any(map(callable, self._tables))
+
+    @property
+    def has_ramps(self) -> bool:
+        moving = (callable(x.controller.settings) and any(x.counted) for x in self.controls)
+        return self.system.has_ramps or any(moving)
 
     @property
     def varies(self) -> bool:
@@ -208,16 +214,24 @@ class BlockCountsStage(AbstractStage):
     levels: int = eqx.field(static=True)
 
     @classmethod
-    def of(cls, generator: Generator, blocks: int, max_counts: int) -> "BlockCountsStage":
-        levels, clicks = generator.dimension // blocks, generator.clicks
-        inside, powers = block_coordinates(blocks, levels), count_powers(len(clicks), max_counts)
+    def of(
+        cls, generator: Generator, blocks: int, max_counts: int, slices: Generator | None
+    ) -> "BlockCountsStage":
+        """For `slices`, see `ramps`."""
+        levels = generator.dimension // blocks
+        inside = block_coordinates(blocks, levels)
+        powers = count_powers(len(generator.counters), max_counts)
         powers.check_size(len(inside) ** 2, "Use a smaller `dt`, so that bins hold fewer counts.")
         basis = to_matrix(spread(jnp.eye(len(inside), dtype=generator.dtype), blocks, levels).T)
-        quiet, *linear = (
-            to_coordinates(jax.vmap(flow)(basis))[:, inside].T
-            for flow in (generator.flow(currents=False, clicks=False), *clicks)
-        )
-        series = expand(quiet, linear, powers)
+
+        def series_of(part: Generator) -> Series:
+            quiet, *linear = (
+                to_coordinates(jax.vmap(flow)(basis))[:, inside].T
+                for flow in (part.flow(currents=False, clicks=False), *part.clicks)
+            )
+            return expand(quiet, linear, powers)
+
+        series = series_of(generator) if slices is None else in_turn(powers, series_of, slices)
         diagonal = np.tile(np.eye(levels, dtype=bool).ravel(), blocks)
         weights = count_weights(series, lambda vectors: vectors[diagonal])
         return cls(counts_stage(series, weights, max_counts), blocks, levels)

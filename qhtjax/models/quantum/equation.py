@@ -52,6 +52,11 @@ class MasterEquation(eqx.Module):
         return any(map(callable, self.coefficients))
 
     @property
+    def has_ramps(self) -> bool:
+        """Whether a local oscillator can change within a bin."""
+        return any(callable(counter.local_oscillator) for counter in self.counters)
+
+    @property
     def current_detectors(self) -> list[AbstractCurrentDetector]:
         return [each for each in self.detectors if isinstance(each, AbstractCurrentDetector)]
 

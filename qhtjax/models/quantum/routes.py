@@ -23,14 +23,15 @@ from qhtjax.models.quantum.large.timeline import is_known
 from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.planning import TABULATED, Request
 from qhtjax.models.quantum.stepper import KetMemory, Memory
+from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.models.quantum.truncation import Truncated
-from qhtjax.solvers.formats import structured
+from qhtjax.solvers.formats import dense, structured
 from qhtjax.solvers.holding import nothing_held
 from qhtjax.solvers.large.survey import Profile
 from qhtjax.solvers.sparse import Dense
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status
-from qhtjax.tracing import array_module, complex_dtype, is_concrete, run_once
+from qhtjax.tracing import array_module, compiled, complex_dtype, is_concrete, now, run_once
 
 SMALL = 6  # levels up to which operators are always dense
 SHOWN_AS_MATRICES = 64  # levels up to which results always hold density matrices
@@ -133,6 +134,17 @@ def _request(
     return Request(equation, initial, clock, solver or Splitting(), *rest)
 
 
+def _may_need_slices(request: Request) -> bool:
+    """Whether a local oscillator is steep in some bin. If that is not known, the run checks it."""
+    equation = request.equation
+    if not equation.has_ramps or not is_concrete(equation.counters, request.clock):
+        return False
+    counting = MasterEquation(None, (), tuple(equation.counters), equation.dimension)
+    timeline = Timeline(counting.map_matrices(dense), request.clock, np.dtype(request.dtype))
+    with now(True):
+        return bool(compiled(Timeline.is_ever_steep)(timeline))
+
+
 def _plan_sparse(request: Request) -> LargeStepper | None:
     """A stepper that shows density matrices, unless the dense one would do better."""
     equation, dimension = request.equation, request.equation.dimension
@@ -141,6 +153,8 @@ def _plan_sparse(request: Request) -> LargeStepper | None:
     table = dimension <= TABULATED and not equation.varies
     parts = [part for operator in equation.operators for part in matrices(operator)]
     if not all(is_understood(each.operator) for each in equation.current_detectors):
+        return None
+    if not request.draws and dimension <= SHOWN_AS_MATRICES and _may_need_slices(request):
         return None
     if is_concrete(offset := offset_status(equation, request.clock, request.dtype)) and offset:
         return None

@@ -15,12 +15,10 @@ from qhtjax.models.quantum.equation import MasterEquation, generator_status
 from qhtjax.solvers.bin_map import AbstractBinMap, Structure, either
 from qhtjax.solvers.centring import Centring
 from qhtjax.solvers.coordinates import rescale, to_matrix
-from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.near_identity import norm
 from qhtjax.solvers.ramps import is_steep
 from qhtjax.solvers.solver import AbstractBinSolver, Bin
-from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.survey import Survey, couplings, survey
 from qhtjax.tracing import compiled, complex_dtype, is_concrete, now
 
@@ -59,17 +57,24 @@ class Timeline(eqx.Module):
         return self.centring.build(at, lambda at: solver.build(Bin(at, varies, sliced), structure))
 
     def build_all(self, bins: Array, solver: AbstractBinSolver, structure: Structure) -> Any:
-        """The maps of `bins`, along a first axis. Steep ones get `ramps.sliced_counts`."""
-        maps = jax.vmap(lambda bin: self.build(bin, solver, structure))(bins)
-        plain = isinstance(solver, Splitting | ExactMap) and structure.tabulate
-        if not (plain and any(callable(x.local_oscillator) for x in self.equation.counters)):
+        """The maps of `bins`, along a first axis. Steep ones are sliced; see `ramps`."""
+        ramps = solver.slices and self.equation.has_ramps
+        direct = ramps and not solver.tabulates_counts(structure)
+        maps = jax.vmap(lambda bin: self.build(bin, solver, structure, direct))(bins)
+        if direct or not ramps:
             return maps
-        steep = jax.vmap(lambda bin: is_steep(lambda x: self.at(bin, x)))(bins)
+        steep = jax.vmap(self._is_steep)(bins)
 
         def refined(bin: Array, steep: Array, plain: AbstractBinMap) -> AbstractBinMap:
             return either(steep, self.build(bin, solver, structure, sliced=True), plain)
 
         return jax.lax.cond(steep.any(), lambda: jax.vmap(refined)(bins, steep, maps), lambda: maps)
+
+    def _is_steep(self, bin: Array) -> Array:
+        return is_steep(self.at(bin, 0.05), self.at(bin, 0.95))
+
+    def is_ever_steep(self) -> Array:
+        return hardest(self.clock, self._is_steep, 16)
 
     def survey(self, typical: Array | None = None) -> tuple[Survey, Array]:
         """The hardest that any bin is, and the `Status` of the operators over all bins."""

@@ -14,10 +14,11 @@ from qhtjax.models.interface import LONGEST_BLOCK
 from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.large import structure
-from qhtjax.models.quantum.large.pulses import PulsedStepper, find_pulses
+from qhtjax.models.quantum.large.pulses import find_pulses
 from qhtjax.models.quantum.large.reach import levels_reached
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.timeline import SparseTimeline
+from qhtjax.models.quantum.large.varying import VaryingStepper
 from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.planning import Request, check_inputs, held_block
 from qhtjax.models.quantum.timeline import envelope
@@ -101,7 +102,9 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     block = held_block(True, bounds, recipe.currents, equation.dimension)
     pulses = None if request.draws else find_pulses(equation, classes, clock, dtype, block)
     classes = pulses or classes
-    return (PulsedStepper if pulses else LargeStepper)(
+    ramps = equation.has_ramps and not request.draws
+    kind = partial(VaryingStepper, ramps=ramps) if pulses or ramps else LargeStepper
+    return kind(
         timeline=timeline,
         profile=_profile(dataclasses.replace(timeline, equation=peak), recipe),
         step=step,

@@ -12,23 +12,10 @@ from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import sample, terms
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.large import structure
-from qhtjax.models.quantum.large.stepper import LargeState, LargeStepper
 from qhtjax.models.quantum.timeline import hardest
-from qhtjax.solvers import holding
-from qhtjax.solvers.bin_map import Outcome
 from qhtjax.solvers.classes import Classes
 from qhtjax.solvers.pulses import Pulses, is_on
 from qhtjax.tracing import compiled, complex_dtype, held, is_concrete, now, run_once
-
-
-class PulsedStepper(LargeStepper):
-    """Counts the bins that have passed, as `Pulses` need."""
-
-    def absorb(
-        self, shared: Array, state: LargeState, outcome: Outcome
-    ) -> tuple[LargeState, Array]:
-        state, log = super().absorb(shared, state, outcome)
-        return state._replace(hold=holding.count_bin(state.hold)), log
 
 
 class _Couplings(eqx.Module):
@@ -103,8 +90,8 @@ def find_pulses(
     entries = [[held(term.operator).entries for term in each] for each in parts]
     settings = groups.labels, len(groups.reaches), equation.hamiltonian is not None, np.dtype(dtype)
     factors = [[term.coefficient for term in each] for each in parts]
-    couplings = _Couplings(factors, *run_once(_tabulate, entries, *settings), clock)
-    return Pulses(couplings, groups.labels, groups.count, ahead)
+    direct, shared = run_once(_tabulate, entries, *settings)
+    return Pulses(_Couplings(factors, direct, shared, clock), groups.labels, groups.count, ahead)
 
 
 def _extent(classes: Classes | None) -> Any:
