@@ -13,6 +13,7 @@ from scipy.sparse.csgraph import connected_components
 from qhtjax.tracing import array_module, full_precision, is_concrete
 
 MOST_LINKED = 64  # classes that feed or are fed; more are merged with their neighbours
+MOST_KNOWN = 256  # the same, where they are concrete and a step costs as much as all their pairs
 _FEW = 4  # levels, which may be unrolled and so are never grouped
 _NO_EDGES = np.zeros((2, 0), int)
 
@@ -69,27 +70,32 @@ def find_classes(links: Any) -> Classes | None:
     """The classes of the boolean matrix `links[to, from]`; `None` if there is known to be one."""
     size, concrete = len(links), is_concrete(links)
     if size > (_FEW if concrete else MOST_LINKED):
-        return _on_host(lambda links: _condense(size, *np.nonzero(links)), size, links)
+        return _on_host(
+            lambda links: (np.stack(np.nonzero(links)), _NO_EDGES), size, MOST_KNOWN, links
+        )
     return _classes(closure(np.asarray(links) if concrete else links), None, size)
 
 
 def find_sparse_classes(
-    size: int, hamiltonians: Sequence, jumps: Sequence, lapsing: Sequence = ()
+    size: int,
+    hamiltonians: Sequence,
+    jumps: Sequence,
+    lapsing: Sequence = (),
+    most: int = MOST_LINKED,
 ) -> Classes | None:
     """`find_classes` for operators that are given as rows, columns and whether each is not 0.
 
     Those that are `lapsing` link nothing, but the classes that they could link come first.
     """
 
-    def condense(*kinds: Sequence) -> tuple[np.ndarray, np.ndarray, int]:
+    def graph(*kinds: Sequence) -> tuple[np.ndarray, np.ndarray]:
         driven, jumped, lapsed = ([np.stack([i[on], j[on]]) for i, j, on in each] for each in kinds)
         # L†L links the columns that share a row. A further node for that row joins them.
         shared = [x + np.array([[k * size], [0]]) for k, x in enumerate(jumped, 1)]
         edges = [_NO_EDGES, *driven, *jumped, *shared, *(x[::-1] for x in shared)]
-        targets, sources = np.hstack(edges)
-        return _condense(size, targets, sources, np.hstack([_NO_EDGES, *lapsed]))
+        return np.hstack(edges), np.hstack([_NO_EDGES, *lapsed])
 
-    return _on_host(condense, size, hamiltonians, jumps, lapsing)
+    return _on_host(graph, size, most, hamiltonians, jumps, lapsing)
 
 
 def _classes(reaches: Any, labels: Any, count: int) -> Classes | None:
@@ -97,14 +103,14 @@ def _classes(reaches: Any, labels: Any, count: int) -> Classes | None:
     return None if one else Classes(reaches, labels, count)
 
 
-def _on_host(condense: Callable, size: int, *given: Any) -> Classes | None:
-    """Run `condense` now or, on traced values, when they are known."""
+def _on_host(graph: Callable, size: int, most: int, *given: Any) -> Classes | None:
+    """`_condense` the edges of `graph(*given)` now or, on traced values, when they are known."""
     if is_concrete(given):
-        return _classes(*condense(*jax.device_get(given)))
+        return _classes(*_condense(size, most, *graph(*jax.device_get(given))))
     most = min(size, MOST_LINKED)
 
     def padded(*given: Any) -> tuple[np.ndarray, np.ndarray]:
-        reaches, labels, _ = condense(*jax.tree.map(np.asarray, given))
+        reaches, labels, _ = _condense(size, most, *graph(*jax.tree.map(np.asarray, given)))
         return np.pad(reaches, (0, most - len(reaches))) | np.eye(most, dtype=bool), labels
 
     shapes = jax.ShapeDtypeStruct((most, most), bool), jax.ShapeDtypeStruct((size,), np.int32)
@@ -123,9 +129,10 @@ def closure(links: Any) -> Any:
 
 
 def _condense(
-    size: int, targets: Any, sources: Any, lapsing: Any = _NO_EDGES
+    size: int, most: int, lasting: Any, lapsing: Any
 ) -> tuple[np.ndarray, np.ndarray, int]:
-    """The fields of `Classes` for the first `size` nodes of a graph."""
+    """`Classes` for the first `size` nodes of a graph. At `most` so many are linked."""
+    targets, sources = lasting
     nodes = max(size, targets.max(initial=0) + 1)
     graph = scipy.sparse.coo_array((np.ones(len(targets), bool), (targets, sources)), (nodes,) * 2)
     found, islands = (connected_components(graph, connection=x)[1] for x in ("strong", "weak"))
@@ -145,7 +152,7 @@ def _condense(
     )
     region = connected_components(bridges, directed=False)[1][island]
     linked = np.array(sorted(sorter.static_order(), key=lambda x: (region[x], island[x])), int)
-    alone, kept = np.setdiff1d(found[:size], linked), min(len(linked), MOST_LINKED)
+    alone, kept = np.setdiff1d(found[:size], linked), min(len(linked), most)
 
     groups = np.zeros(len(island), np.int32)
     groups[linked] = _merged([region[linked], island[linked], linked], kept)

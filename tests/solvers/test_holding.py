@@ -161,3 +161,22 @@ def test_classes_of_random_graphs(size):
     entries = *np.nonzero(links), np.ones(links.sum(), bool)
     expected = np.isfinite(scipy.sparse.csgraph.shortest_path(links | links.T @ links))
     np.testing.assert_array_equal(find_sparse_classes(size, [], [entries]).links, expected)
+
+
+@pytest.mark.thorough
+def test_a_rung_of_a_long_ladder_comes_back():
+    """The record buries each of six neighbours by 120 nats, and then favours it."""
+    dt, signals, rates = 0.1, 2.0 * (np.arange(80) - 40), np.diag(np.full(79, 0.05), -1)
+    rungs = np.arange(36, 42)[:, None]
+    increments = dt * signals[np.where(np.arange(1400)[None] < 600, rungs - 1, rungs)]
+    change = (rates - np.diag(rates.sum(1))) * dt / 2
+    half = sum(np.linalg.matrix_power(change, k) / math.factorial(k) for k in range(6))
+    weights, expected = np.full((6, 80), 1 / 80), 0.0
+    for increment in increments.T:
+        factors = np.exp(increment[:, None] * signals - signals**2 * dt / 2)
+        weights = (weights @ half * factors) @ half
+        expected += np.log(weights.sum(1))
+        weights /= weights.sum(1, keepdims=True)
+    ladder = qht.MarkovModel(rates=rates, initial=np.full(80, 1 / 80), signals=signals)
+    found = qht.log_likelihood(ladder, qht.Record(dt=dt, increments=increments[..., None]))
+    np.testing.assert_allclose(found, expected, atol=0.05)

@@ -22,6 +22,7 @@ from qhtjax.models.quantum.large.varying import VaryingStepper
 from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.planning import Request, check_inputs, held_block
 from qhtjax.models.quantum.timeline import envelope
+from qhtjax.solvers.classes import MOST_KNOWN, MOST_LINKED
 from qhtjax.solvers.counts import MOST_DIRECT_COUNTS, count_limit, likely_counts, may_overflow
 from qhtjax.solvers.large.exponential import Polynomial, Size
 from qhtjax.solvers.large.planes import without_zeros
@@ -98,10 +99,10 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     if concrete:
         step, steady = without_zeros((step, steady))
     peak = envelope(equation, clock, dtype)
-    classes: Any = None if request.draws else structure.classes(peak)
     block = held_block(True, bounds, recipe.currents, equation.dimension)
-    pulses = None if request.draws else find_pulses(equation, classes, clock, dtype, block)
-    classes = pulses or classes
+    pulses = None if request.draws else find_pulses(equation, peak, clock, dtype, block)
+    most = MOST_LINKED if kets else MOST_KNOWN
+    classes: Any = None if request.draws else pulses or structure.classes(peak, most=most)
     ramps = equation.has_ramps and not request.draws
     kind = partial(VaryingStepper, ramps=ramps) if pulses or ramps else LargeStepper
     return kind(

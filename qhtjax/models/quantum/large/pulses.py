@@ -77,14 +77,16 @@ def lasting_part(equation: MasterEquation, clock: Clock, dtype: Any) -> MasterEq
 
 
 def find_pulses(
-    equation: MasterEquation, classes: Classes | None, clock: Clock, dtype: Any, ahead: int
+    equation: MasterEquation, peak: MasterEquation, clock: Clock, dtype: Any, ahead: int
 ) -> Pulses | None:
-    """`None` if it is known that the `classes` of all links hold in every bin."""
+    """`None` if it is known that the classes of its envelope, `peak`, hold in every bin."""
     if (lasting := lasting_part(equation, clock, dtype)) is None:
         return None
     ones = [np.ones(()) for _ in equation.coefficients]
     groups = structure.classes(lasting, equation.with_coefficients(ones))
-    if groups is None or (is_concrete(groups, classes) and _extent(groups) == _extent(classes)):
+    if groups is None:
+        return None
+    if is_concrete(groups, peak) and _extent(groups) == _extent(structure.classes(peak)):
         return None
     parts = [terms(operator) for operator in equation.operators]
     entries = [[held(term.operator).entries for term in each] for each in parts]

@@ -10,7 +10,7 @@ from qhtjax.models.modulated import map_matrices, terms
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.large.timeline import is_known
 from qhtjax.models.quantum.structure import eigenbasis, rotate
-from qhtjax.solvers.classes import Classes, find_classes, find_sparse_classes
+from qhtjax.solvers.classes import MOST_LINKED, Classes, find_classes, find_sparse_classes
 from qhtjax.solvers.formats import structured
 from qhtjax.solvers.large.step import is_shift
 from qhtjax.solvers.sparse import AbstractOperator, probes, shift, total
@@ -89,7 +89,9 @@ def highest_power(operator: Any, most: int) -> int:
     return most + 1
 
 
-def classes(equation: MasterEquation, lapsing: MasterEquation | None = None) -> Classes | None:
+def classes(
+    equation: MasterEquation, lapsing: MasterEquation | None = None, most: int = MOST_LINKED
+) -> Classes | None:
     """Of the levels of an equation whose coefficients are constant. See `find_sparse_classes`."""
 
     def pattern(operator: Any) -> tuple:
@@ -100,7 +102,9 @@ def classes(equation: MasterEquation, lapsing: MasterEquation | None = None) -> 
     patterns = list(map(pattern, equation.operators))
     driven = equation.hamiltonian is not None
     others = list(map(pattern, lapsing.operators)) if lapsing else []
-    return find_sparse_classes(equation.dimension, patterns[:driven], patterns[driven:], others)
+    return find_sparse_classes(
+        equation.dimension, patterns[:driven], patterns[driven:], others, most
+    )
 
 
 def is_reducible(equation: MasterEquation, basis: np.ndarray) -> bool:
