@@ -19,7 +19,7 @@ from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum import planning, routes
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, state_status
-from qhtjax.models.quantum.offsets import refuse_offsets
+from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
 from qhtjax.models.quantum.timeline import Timeline
@@ -71,7 +71,7 @@ def plan(
     solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
     finite, general = _by_kind(controls)
     _check_size(SwitchedEquation(system, finite))
-    refuse_offsets(pin_functions(system), clock, dtype, "an adaptive detector")
+    offset = offset_status(pin_functions(system), clock, dtype)
     leaks = leak_rates(pin_functions(system), clock, dtype, truncated)
     system, state = system.map_matrices(dense), as_density_matrix(initial)
     powers, basis = tuple(map(nilpotency, system.current_operators)), measurement_basis(system)
@@ -85,7 +85,7 @@ def plan(
     if concrete:
         survey, valid = jax.device_get((survey, valid))
     valid = worst(valid, *(each.controller.status() for each in finite))
-    status = worst(valid, state_status(initial), clock.check_lengths(equation.lengths))
+    status = worst(valid, offset, state_status(initial), clock.check_lengths(equation.lengths))
     known = concrete and not valid
 
     counters, tabulate = len(system.counters), _tabulates(equation, solver)
@@ -127,7 +127,6 @@ def plan(
             maps = run_once(Timeline.build, timeline, np.zeros((), np.int32), solver, structure)
             maps = maps.pruned() if concrete else maps
     strong = survey.strong & isinstance(resolved, Splitting)
-    classes, block = planning.depths(survey, structure, draws)
     basis = None if basis is None else equation.lift(basis)
     if leaks is not None:
         leaks = planning.leak_functional(array_module(leaks).tile(leaks, equation.blocks), basis)
@@ -140,8 +139,6 @@ def plan(
         strong=strong,
         pure=None,
         surely_strong=concrete and bool(strong),
-        classes=classes,
-        block=block,
         solver=solver,
         structure=structure,
         support=tuple(range(equation.dimension**2)),
@@ -149,6 +146,7 @@ def plan(
         precision=timeline.dtype,
         leaks=leaks,
         traced=not concrete,
+        **planning.held_levels(timeline, survey, solver, structure, draws),
     )
     crowded = _room_for_counts(survey, most) if draws and added is not None else np.inf
     limits = (array_module(x).asarray(x, dtype) for x in (stiff, crowded))

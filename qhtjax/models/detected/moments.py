@@ -24,12 +24,14 @@ from qhtjax.models.detected.laws import Law, root
 from qhtjax.models.detected.normal import Normal, apply, solve, triangular
 from qhtjax.models.detected.stencil import Stencil, deconvolution, stencil
 from qhtjax.models.detected.stepper import AbstractDetectedStepper, State
-from qhtjax.models.interface import NoiseShape
+from qhtjax.models.interface import Clock, NoiseShape
 from qhtjax.models.linear_form import AbstractLinearForm, Space
+from qhtjax.models.quantum.timeline import hardest
 from qhtjax.solvers import holding, rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.holding import Hold
+from qhtjax.solvers.pulses import classes_after
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import complex_dtype
 
@@ -39,6 +41,7 @@ RULES = {1: (6, 16), 2: (4, 10), 3: (4, 7), 4: (4, 6)}
 _MOST_TAILS = 0.1, 0.25  # of the series for one bin's signal, and for the memory
 _SUNKEN = 1e-9  # a weight too small to show in the checks of the whole state
 _MOST_BEYOND = {"float32": 1.02, "float64": 1.3}  # by how much such a class may outrun the points
+_MOST_CENTRE = 32.0  # in units of one bin's noise; it costs float32 about 1e-3 nats
 _READ = 0.6  # about the share of the memory's spread that later bins can tell
 
 
@@ -81,7 +84,7 @@ class Signal(NamedTuple):
     def of(cls, form: AbstractLinearForm, shared: Any, bin: Array, root_dt: Array) -> "Signal":
         space, dtype = form.space, root_dt.dtype
         uniform = space.uniform(space.size, dtype)
-        centre = form.stepper.signals(form.unpack(space.lay_out(uniform[:, :1])), bin)[0] * root_dt
+        centre = _centre(form, bin, root_dt)
         degree, nodes = RULES[len(centre)]
         points = stencil(len(centre), degree, dtype)
         offsets, to_moments = (x.astype(dtype) for x in deconvolution(points.powers, nodes))
@@ -100,6 +103,22 @@ class Signal(NamedTuple):
         moments = jnp.tensordot(to_moments, jax.vmap(matrix)(offsets), 1)
         last = points.tail[:, None] * jnp.tensordot(space.identity(dtype), moments, (0, 1))
         return cls(centre, jnp.tensordot(points.weights, moments, 1), last[points.tail > 0])
+
+
+def _centre(form: AbstractLinearForm, bin: Array, root_dt: Array) -> Array:
+    """The signal of the fully mixed state, in units of one bin's noise."""
+    uniform = form.space.lay_out(form.space.uniform(1, root_dt.dtype))
+    return form.stepper.signals(form.unpack(uniform), bin)[0] * root_dt
+
+
+def offset_status(form: AbstractLinearForm, clock: Clock, root_dt: Array) -> Array:
+    """Whether float32 would round away the moments of some bin's signal."""
+
+    def size(bin: Array) -> Array:
+        return abs(jax.lax.stop_gradient(_centre(form, bin, root_dt))).max()
+
+    largest = hardest(clock, size, 64) if form.stepper.varies else size(jnp.int32(0))
+    return flag(Status.LARGE_OFFSET, largest > _MOST_CENTRE)
 
 
 class Tables(NamedTuple):
@@ -195,9 +214,9 @@ class MomentStepper(AbstractDetectedStepper):
             )
         )
 
-    def _strays(self, moments: Array) -> tuple[Array, Array]:
+    def _strays(self, moments: Array, hold: Hold) -> tuple[Array, Array]:
         """Whether the class of each mass has sunk with its memory off the points; its weight."""
-        memory, links = self.stencils[0], self.form.classes.links  # type: ignore[union-attr]
+        memory, links = self.stencils[0], classes_after(self.form.classes, hold.passed).links
         own = jnp.asarray(links & links.T, self.dtype) @ jax.vmap(self.form.space.masses)(moments)
         beyond = memory.stretches(own / own[:1]) / memory.stretches(self._trace(moments))[:, None]
         return (beyond > _MOST_BEYOND[self.dtype.name]).any(0) & (own[0] < _SUNKEN), own[0]
@@ -210,7 +229,8 @@ class MomentStepper(AbstractDetectedStepper):
         flipped = is_mass & (vector < 0) & (vector > -_SUNKEN)
         moments = holding.saturating(jnp.where(flipped[None], -belief.moments, belief.moments))
         masses = self.form.space.masses(moments[0])
-        hold = holding.distrust(belief.hold, *self._strays(jax.lax.stop_gradient(moments)))
+        strays = self._strays(jax.lax.stop_gradient(moments), belief.hold)
+        hold = holding.distrust(belief.hold, *strays)
         lifts, hold, shift = holding.lift_masses(self.form.classes, masses, hold)
         # The series of a stray would diverge, so it gets the memory of the rest.
         common = self._trace(moments)[:, None] * moments[:1]
@@ -282,7 +302,8 @@ class MomentStepper(AbstractDetectedStepper):
         tails = tails.at[1].set(jnp.where((total > 0) & (tails[1] < jnp.inf), tails[1], jnp.inf))
         tails = jnp.where(_faults(belief.tails).any(0)[None], 0, tails)  # keep the first cause
         centred = Normal(detector.draw(centre), detector.root)
-        after = Belief(centred, moments, jnp.maximum(belief.tails, tails), belief.hold)
+        hold = holding.count_bin(belief.hold)
+        after = Belief(centred, moments, jnp.maximum(belief.tails, tails), hold)
         return after, log + jnp.log(total / priors.sum((0, 1)))
 
     def review(self, state: State, drawn: bool) -> Array:

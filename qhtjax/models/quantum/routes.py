@@ -16,20 +16,22 @@ from qhtjax.models.modulated import pin_functions
 from qhtjax.models.quantum import planning
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, check_size
 from qhtjax.models.quantum.large import planning as large
+from qhtjax.models.quantum.large.pulses import lasting_part
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.structure import commute, is_reducible, is_understood, matrices
 from qhtjax.models.quantum.large.timeline import is_known
-from qhtjax.models.quantum.offsets import loses_digits, refuse_offsets
+from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.planning import TABULATED, Request
 from qhtjax.models.quantum.stepper import KetMemory, Memory
+from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.models.quantum.truncation import Truncated
-from qhtjax.solvers.formats import structured
+from qhtjax.solvers.formats import dense, structured
 from qhtjax.solvers.holding import nothing_held
 from qhtjax.solvers.large.survey import Profile
 from qhtjax.solvers.sparse import Dense
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status
-from qhtjax.tracing import array_module, complex_dtype, is_concrete, run_once
+from qhtjax.tracing import array_module, compiled, complex_dtype, is_concrete, now, run_once
 
 SMALL = 6  # levels up to which operators are always dense
 SHOWN_AS_MATRICES = 64  # levels up to which results always hold density matrices
@@ -118,7 +120,6 @@ def plan_kets(
             "`dt`, or give `initial` as a density matrix."
         )
     request = _request(equation, initial, clock, solver, dtype, max_counts, draws, truncated, alone)
-    refuse_offsets(request.equation, clock, dtype, "a run on kets")
     return large.plan(request, kets=True, shows_kets=True)
 
 
@@ -133,6 +134,17 @@ def _request(
     return Request(equation, initial, clock, solver or Splitting(), *rest)
 
 
+def _may_need_slices(request: Request) -> bool:
+    """Whether a local oscillator is steep in some bin. If that is not known, the run checks it."""
+    equation = request.equation
+    if not equation.has_ramps or not is_concrete(equation.counters, request.clock):
+        return False
+    counting = MasterEquation(None, (), tuple(equation.counters), equation.dimension)
+    timeline = Timeline(counting.map_matrices(dense), request.clock, np.dtype(request.dtype))
+    with now(True):
+        return bool(compiled(Timeline.is_ever_steep)(timeline))
+
+
 def _plan_sparse(request: Request) -> LargeStepper | None:
     """A stepper that shows density matrices, unless the dense one would do better."""
     equation, dimension = request.equation, request.equation.dimension
@@ -142,7 +154,9 @@ def _plan_sparse(request: Request) -> LargeStepper | None:
     parts = [part for operator in equation.operators for part in matrices(operator)]
     if not all(is_understood(each.operator) for each in equation.current_detectors):
         return None
-    if loses_digits(equation, request.clock, request.dtype):
+    if not request.draws and dimension <= SHOWN_AS_MATRICES and _may_need_slices(request):
+        return None
+    if is_concrete(offset := offset_status(equation, request.clock, request.dtype)) and offset:
         return None
     if not kets and any(isinstance(part, Dense) for part in parts):
         return None
@@ -156,8 +170,10 @@ def _plan_sparse(request: Request) -> LargeStepper | None:
     stepper = large.plan(request, kets=kets, shows_kets=False)
     # Only the dense stepper holds up levels in the basis of the measurement, and takes sub-steps.
     bases = [basis for basis in stepper.timeline.bases if basis is not None]
-    if not request.draws and any(is_reducible(equation, basis) for basis in bases):
-        return None
+    if bases and not request.draws:
+        lasting = lasting_part(equation, request.clock, request.dtype) or equation
+        if any(is_reducible(lasting, basis) for basis in bases):
+            return None
     if is_concrete(stepper.status) and stepper.status == Status.TOO_COARSE:
         return None
     if table and is_concrete(equation):

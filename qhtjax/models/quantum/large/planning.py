@@ -10,14 +10,19 @@ import jax.numpy as jnp
 import numpy as np
 import scipy.special
 
+from qhtjax.models.interface import LONGEST_BLOCK
 from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.large import structure
+from qhtjax.models.quantum.large.pulses import find_pulses
 from qhtjax.models.quantum.large.reach import reached_part
 from qhtjax.models.quantum.large.stepper import LargeStepper
 from qhtjax.models.quantum.large.timeline import SparseTimeline
+from qhtjax.models.quantum.large.varying import VaryingStepper
+from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.planning import Request, check_inputs, held_block
 from qhtjax.models.quantum.timeline import envelope
+from qhtjax.solvers.classes import MOST_KNOWN, MOST_LINKED
 from qhtjax.solvers.counts import MOST_DIRECT_COUNTS, count_limit, likely_counts, may_overflow
 from qhtjax.solvers.large.exponential import Polynomial, Size
 from qhtjax.solvers.large.planes import without_zeros
@@ -73,6 +78,7 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     status = worst(
         status,
         valid,
+        offset_status(request.equation, clock, dtype),
         flag(Status.TOO_COARSE, variation > solver.tolerance),
         stiff,
         flag(Status.TOO_MANY_COUNTS, overflows and may_overflow(bounds.clicks, recipe.max_counts)),
@@ -87,8 +93,13 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     if concrete:
         step, steady = without_zeros((step, steady))
     peak = envelope(equation, clock, dtype)
-    classes = None if request.draws else structure.classes(peak)
-    return LargeStepper(
+    block = held_block(True, bounds, recipe.currents, equation.dimension)
+    pulses = None if request.draws else find_pulses(equation, peak, clock, dtype, block)
+    most = MOST_LINKED if kets else MOST_KNOWN
+    classes: Any = None if request.draws else pulses or structure.classes(peak, most=most)
+    ramps = equation.has_ramps and not request.draws
+    kind = partial(VaryingStepper, ramps=ramps) if pulses or ramps else LargeStepper
+    return kind(
         timeline=timeline,
         profile=_profile(dataclasses.replace(timeline, equation=peak), recipe),
         step=step,
@@ -100,7 +111,7 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
         classes=classes,
         leaks=leaks,
         dimension=dimension,
-        block=held_block(classes, bounds, recipe.currents, equation.dimension),
+        block=LONGEST_BLOCK if classes is None else block,
         recipe=recipe,
         solver=solver,
         shows_kets=shows_kets,
