@@ -116,7 +116,7 @@ def _routine(run: Callable[..., T], inputs: tuple) -> T:
         ]
         return run(*eqx.combine(arrays, rest)), samples
 
-    marked = set_xla_metadata(
-        jax.jit(routine)(arrays), xla_cpu_small_call="true", inlineable="false"
-    )
+    # Inside a user's `jit` an input may be a constant, which XLA would move in and so leave unused.
+    results = jax.jit(routine)(jax.lax.optimization_barrier(arrays))
+    marked = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
     return jax.lax.optimization_barrier(marked)[0]

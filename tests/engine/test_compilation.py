@@ -21,6 +21,23 @@ def test_importing_changes_no_setting_and_loads_no_extra():
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 
+CLOSED_OVER = """
+import jax, numpy as np, qhtjax as qht
+from tests.support import KEY, atom
+record = qht.Record(dt=0.05, increments=np.random.default_rng(0).normal(0, 0.2, 400))
+def both(omega):
+    drawn = qht.simulate(atom(omega), key=KEY, dt=0.05, duration=5).record.increments
+    return qht.log_likelihood(atom(omega), record), drawn.sum()
+np.testing.assert_allclose(jax.jit(both)(1.5), both(1.5), atol=1e-4)
+"""
+
+
+@pytest.mark.slow
+def test_jit_may_close_over_a_record_or_a_key(request):
+    """In a process of its own, since XLA aborts if a routine's input is left unused."""
+    subprocess.run([sys.executable, "-c", CLOSED_OVER], cwd=request.config.rootpath, check=True)
+
+
 @pytest.mark.parametrize(
     "solver, detectors",
     costly([(None, "hc"), (qht.ExactMap(order=4), "h"), (diffrax.Heun(), "h")], 1, 2),
