@@ -124,6 +124,12 @@ def test_equal_bounds_hold_one_entry_of_an_array():
 TWO = qht.Record(dt=1, increments=[1.0, 2, 3, 2])  # a signal of 2 ± ½
 
 
+def test_a_part_lifts_the_bound_of_its_whole():
+    bounds = {"x": "unit", "x[0]": "positive", "x[1]": (0, 0)}
+    result = fit(lambda p: steady([p["x"].sum()]), {"x": np.array([0.5, 0])}, TWO, bounds=bounds)
+    assert result.parameters["x"][0] == pytest.approx(2, abs=1e-3)
+
+
 @pytest.mark.parametrize("bounds", [(-1e20, 1e20), (None, 1e20), (-1e20, 3), (-1e20, None)])
 def test_a_distant_bound_costs_no_precision(bounds):
     assert_fit(fit(lambda x: steady([x]), 1.0, TWO, bounds=bounds), 2, [0.5])

@@ -76,9 +76,10 @@ class Layout:
                 )
             for path, leaf in zip(self._paths, self._leaves, strict=True):
                 inside = owners == path
-                for side, given in zip((low, high), pair, strict=True):
-                    if given is not None and chosen[inside].any():
-                        side[inside & chosen] = _spread(given, leaf, path)[chosen[inside]]
+                for side, given, none in zip((low, high), pair, (-np.inf, np.inf), strict=True):
+                    if chosen[inside].any():
+                        values = _spread(none if given is None else given, leaf, path)
+                        side[inside & chosen] = values[chosen[inside]]
         return low, high
 
     def _within_limits(self) -> np.ndarray:
