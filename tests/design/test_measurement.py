@@ -111,7 +111,7 @@ def test_ascent_on_a_sampled_exponent_finds_what_a_scan_finds():
             for x in hamiltonians
         ]
 
-    run, phases = {"dt": 0.125, "duration": 4}, np.linspace(0, np.pi, 16, endpoint=False)
+    run, phases = {"dt": 0.05, "duration": 4}, np.linspace(0, np.pi, 16, endpoint=False)
     scan = [qht.chernoff(*atoms(x), key=KEY, trajectories=20_000, **run) for x in phases]
     peak = int(np.argmax([each.exponent for each in scan]))
     best = qht.design_measurement(
