@@ -94,11 +94,9 @@ class LogSum(NamedTuple):
     error: Array
 
     def plus(self, term: Array) -> "LogSum":
-        rounded = self.rounded + term
-        added = rounded - self.rounded
-        lost = (self.rounded - (rounded - added)) + (term - added)
-        lost = jnp.where(jnp.abs(rounded) < jnp.inf, lost, 0.0)
-        return LogSum(rounded, self.error + with_tangent(jnp.asarray, jnp.zeros_like, lost))
+        """The error is added back each time, so that it stays too small to lose digits itself."""
+        rounded, lost = _exact_sum(self.rounded, term)
+        return LogSum(*_exact_sum(rounded, self.error + lost))
 
     def minus(self, other: "LogSum") -> Array:
         return (self.rounded - other.rounded) + (self.error - other.error)
@@ -106,6 +104,15 @@ class LogSum(NamedTuple):
     @property
     def value(self) -> Array:
         return self.rounded + self.error
+
+
+def _exact_sum(first: Array, second: Array) -> tuple[Array, Array]:
+    """The rounded sum, which has the whole derivative, and what the rounding lost."""
+    rounded = first + second
+    added = rounded - first
+    lost = (first - (rounded - added)) + (second - added)
+    lost = jnp.where(jnp.abs(rounded) < jnp.inf, lost, 0.0)
+    return rounded, with_tangent(jnp.asarray, jnp.zeros_like, lost)
 
 
 class Track(NamedTuple):

@@ -16,11 +16,12 @@ from jax import Array
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
 from qhtjax.solvers.classical.emission import Emission
-from qhtjax.solvers.classical.offset import Offset, common_offsets
+from qhtjax.solvers.classical.offset import Offset, common_offsets, offsets_status
 from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.generator import Generator, amplitude_of, weighted
 from qhtjax.solvers.near_identity import norm
 from qhtjax.solvers.rows import Rows
+from qhtjax.status import Status
 
 LEAST_CENTRE = 2.0  # in the units of one bin; less costs no digits
 
@@ -59,11 +60,18 @@ class Centring(NamedTuple):
         step = solve(lambda fraction: self.apply(at(fraction), middle))
         if not self.currents:
             return step
-        offsets = (
-            2 * amplitude_of(middle.current_efficiencies) * self.centres(middle)["currents"].real
-        )
+        offsets = self._offsets(middle)
         common = shared_offsets(offsets[None])
         return Centred(Shifted(step, offsets - common), common)
+
+    def _offsets(self, generator: Generator) -> Array:
+        centres = self.centres(generator)["currents"]
+        return 2 * amplitude_of(generator.current_efficiencies) * centres.real
+
+    def status(self, generator: Generator) -> Any:
+        if not self.currents:
+            return Status.OK
+        return offsets_status(shared_offsets(self._offsets(generator)[None]))
 
 
 def shared_offsets(offsets: Array) -> Array:

@@ -178,6 +178,37 @@ def test_a_common_offset_costs_no_digits(rates, wrap, float32):
     assert ratio(1000) == approx(ratio(0), abs=2e-3)
 
 
+def telegraph_ratio(signals, current):
+    chains = (
+        qht.MarkovModel(rates=[[0, rate], [rate, 0]], initial=[0.5, 0.5], signals=signals)
+        for rate in (1e-8, 2e-8)
+    )
+    return qht.log_likelihood_ratio(*chains, qht.Record(dt=1, increments=current))
+
+
+def test_a_very_strong_signal_costs_no_digits(float32):
+    """Three jumps are seen, and each is twice as likely under h1."""
+    current = 1000 * (np.arange(2000) // 500 % 2) + np.random.default_rng(0).normal(size=2000)
+    assert telegraph_ratio([0, 1000], current) == approx(3 * np.log(2), abs=1e-3)
+
+
+@pytest.mark.thorough
+def test_an_offset_costs_a_long_record_few_digits(float32):
+    current = np.random.default_rng(0).normal(size=10**6) + 8 * (np.arange(10**6) > 400_000)
+    expected = np.log(2) - 1e-8 * 10**6
+    assert telegraph_ratio([500, 508], 500 + current) == approx(expected, abs=0.05)
+
+
+def test_an_offset_beyond_float32_is_refused(float32):
+    watched = qht.Homodyne(np.diag([1250, 1251]))
+    for model in (
+        qht.MarkovModel(rates=np.zeros((2, 2)), initial=[0.5, 0.5], signals=[2500, 2502]),
+        qht.QuantumModel(initial=[0.6, 0.8], detectors=[watched]),
+    ):
+        with pytest.raises(ValueError, match="large offset"):
+            qht.log_likelihood(model, qht.Record(dt=1, increments=[2500.0, 2501]))
+
+
 def test_forbidden_records_and_outliers():
     dark = qht.MarkovModel(
         rates=np.zeros((2, 2)), initial=[1, 0], signals=[0, 9], click_rates=[0, 1]

@@ -20,6 +20,17 @@ def test_a_normal_prior_on_a_signal_has_the_conjugate_posterior():
     np.testing.assert_allclose(result.signals[:, 0], mean, atol=1e-12)
 
 
+def test_an_offset_costs_the_posterior_no_digits(float32):
+    signals = 1000 + np.array([-1, 0, 1, 2]) / 32
+    current = np.float32(1000.02 + np.random.default_rng(0).normal(size=2000))
+    logs = -((current - signals[:, None]) ** 2).sum(1) / 2
+    mixture, record = qht.MixtureModel.over(level, signals), qht.Record(dt=1, increments=current)
+    found = qht.filter(mixture, record, save_every=None).final_state
+    np.testing.assert_allclose(found, scipy.special.softmax(logs), atol=5e-3)
+    expected = scipy.special.logsumexp(logs, b=0.25) - logs[1]
+    assert qht.log_likelihood_ratio(level(1000.0), mixture, record) == approx(expected, abs=0.01)
+
+
 def test_each_simulated_record_follows_one_model():
     model = qht.MixtureModel.over(level, [-1.0, 2.0], weights=[0.25, 0.75])
     result = qht.simulate(

@@ -24,7 +24,7 @@ from qhtjax.solvers.classical.counted import Counted
 from qhtjax.solvers.classical.emission import Emission
 from qhtjax.solvers.classical.midpoint import Midpoint, strengths
 from qhtjax.solvers.classical.mixing import specialised
-from qhtjax.solvers.classical.offset import Offset, common_offsets
+from qhtjax.solvers.classical.offset import Offset, common_offsets, offsets_status, summed_bins
 from qhtjax.solvers.classical.paths import Frame, sum_paths
 from qhtjax.solvers.classical.transport import AbstractMotion, Jumps
 from qhtjax.solvers.classical.zakai import StockStep
@@ -55,6 +55,7 @@ class Survey(eqx.Module):
         swing: About the most nats by which one bin changes the odds of two nodes.
         lengths: Of the axes of a lattice of paths.
         offsets: See `common_offsets`.
+        signal: The largest that they leave.
     """
 
     motion: moving.Survey
@@ -63,6 +64,7 @@ class Survey(eqx.Module):
     norm: Array
     lengths: Array
     offsets: Array
+    signal: Array
 
 
 @dataclasses.dataclass(frozen=True)
@@ -90,7 +92,7 @@ def plan(
         found = run(_survey, process, dt, clock.bins, steps)
     seen = known(found)
     survey = found if seen is None else seen
-    status = worst(status, process.status, survey.motion.status)
+    status = worst(status, process.status, survey.motion.status, offsets_status(survey.offsets))
     if is_concrete(status) and status:
         seen = None  # its numbers mean nothing
 
@@ -131,7 +133,7 @@ def plan(
         twinned=classes is not None and process.may_open,
         status=status,
         step_error=xp.asarray(error if route.kind in ("midpoint", "stock") else 0 * error),
-        block=LONGEST_BLOCK if classes is None else block,
+        block=summed_bins(survey.signal, LONGEST_BLOCK if classes is None else block),
         noise=NoiseShape(currents, 1 + counters, route.substeps),
         most_counts=max_counts,
     )
@@ -140,13 +142,15 @@ def plan(
 def _survey(process: Process, dt: Array, bins: Array, steps: int) -> Survey:
     motion, emission = jax.lax.stop_gradient((process.motion, process.emission.per_step(dt)))
     spread, clicks = jnp.ptp(emission.signals, axis=0), emission.means.sum(1).max()
+    offsets = common_offsets(emission)
     return Survey(
         motion=moving.survey(process, strengths(emission), dt, bins, steps),
         clicks=clicks,
         swing=(spread**2).sum() / 2 + 8 * clicks,
         norm=motion.norm * dt,
         lengths=Frame.of(emission).lengths(emission),
-        offsets=common_offsets(emission),
+        offsets=offsets,
+        signal=abs(emission.signals - offsets[None]).max(initial=0),
     )
 
 

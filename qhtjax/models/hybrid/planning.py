@@ -25,6 +25,7 @@ from qhtjax.models.quantum.offsets import needed_centring
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.timeline import Timeline, hardest
 from qhtjax.solvers.centring import Centring
+from qhtjax.solvers.classical.offset import summed_bins
 from qhtjax.solvers.classical.transport import AbstractMotion, AbstractTransport
 from qhtjax.solvers.counts import count_limit
 from qhtjax.solvers.formats import dense
@@ -94,7 +95,7 @@ def plan(
         status=status,
         step_error=xp.asarray(xp.maximum(outer.error, outer.haste) / substeps**2),
         clips=process.on_grid,
-        block=LONGEST_BLOCK if classes is None else block,
+        block=summed_bins(inner.signal, LONGEST_BLOCK if classes is None else block),
         noise=NoiseShape(noise.normals, noise.uniforms + 1, substeps),
         most_counts=first.max_counts,
     )

@@ -153,12 +153,19 @@ class MixtureStepper(AbstractStepper):
 
     def absorb(self, shared: tuple, state: State, outcome: Outcome) -> tuple[State, Array]:
         steps = self._each(lambda part, *given: part.absorb(*given, outcome), shared, state.groups)
-        state = self._weighed(state, steps)
-        return self.settle(state) if self.draws else (state, jnp.zeros_like(state.log_weights[0]))
+        state, common = self._weighed(state, steps)
+        if self.draws:  # the next draw needs each part's whole weight in `log_weights`
+            state, log = self.settle(state)
+            state = State(state.groups, state.log_weights + log[None])
+        return state, common
 
-    def _weighed(self, state: State, steps: Sequence[tuple[Any, Array]]) -> State:
+    def _weighed(self, state: State, steps: Sequence[tuple[Any, Array]]) -> tuple[State, Array]:
+        """The largest log is returned apart, since it would cost the weights their digits."""
         groups, logs = zip(*steps, strict=True)
-        return State(groups, state.log_weights + self._join(logs))
+        joined = self._join(logs)
+        common = jax.lax.stop_gradient(jnp.where(state.log_weights > -jnp.inf, joined, -jnp.inf))
+        common = jnp.where(jnp.isfinite(common.max(0)), common.max(0), 0)
+        return State(groups, state.log_weights + (joined - common[None])), common
 
     def draw(self, shared: tuple, state: State, noise: Noise) -> Outcome:
         def draw(part: AbstractStepper, common: Any, own: Any, shape: NoiseShape) -> Outcome:
@@ -167,7 +174,7 @@ class MixtureStepper(AbstractStepper):
 
         outcomes = self._join(self._each(draw, shared, state.groups, self.shapes))
         outcomes, logs = forbid_derivative((outcomes, state.log_weights), _NO_DERIVATIVE)
-        totals = jnp.exp(logs).cumsum(0)
+        totals = jnp.exp(logs - logs.max(0, keepdims=True)).cumsum(0)
         level = self._for_substeps(noise.uniforms[-1], 1) * totals[-1]
         chosen = once((totals[:-1] < level[None]).sum(0, dtype=jnp.int32))
         return jax.tree.map(lambda x: jnp.take_along_axis(x, chosen[None], 0)[0], outcomes)
@@ -178,10 +185,11 @@ class MixtureStepper(AbstractStepper):
         return jax.tree.map(lambda x: x[0] if substeps == 1 else x[:substeps], noise)
 
     def settle(self, state: State) -> tuple[State, Array]:
-        state = self._weighed(state, self._each(lambda part, own: part.settle(own), state.groups))
+        settled = self._each(lambda part, own: part.settle(own), state.groups)
+        state, common = self._weighed(state, settled)
         log = jax.nn.logsumexp(state.log_weights, 0)
         logs = state.log_weights - jnp.where(log == -jnp.inf, 0, log)[None]
-        return State(state.groups, logs), log
+        return State(state.groups, logs), common + log
 
     def expose(self, state: State, edge: Array) -> Array:
         return jnp.exp(state.log_weights).T

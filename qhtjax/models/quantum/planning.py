@@ -18,6 +18,7 @@ from qhtjax.models.quantum.truncation import Truncated, leak_rates
 from qhtjax.solvers.bin_map import Structure
 from qhtjax.solvers.centring import Centring
 from qhtjax.solvers.classes import find_classes
+from qhtjax.solvers.classical.offset import summed_bins
 from qhtjax.solvers.coordinates import functional, to_coordinates
 from qhtjax.solvers.counts import count_limit, may_overflow
 from qhtjax.solvers.exact import ExactMap
@@ -203,7 +204,8 @@ def held_levels(
         if pulses := Pulses.of(Couplings(timeline, solver.steps), *links, block):
             return {"classes": pulses, "block": block, "links": links}
     classes = None if draws else find_classes(survey.links)
-    return {"classes": classes, "block": LONGEST_BLOCK if classes is None else block}
+    block = summed_bins(survey.signal, LONGEST_BLOCK if classes is None else block)
+    return {"classes": classes, "block": block}
 
 
 def held_block(classes: Any, survey: Any, currents: int, levels: int) -> int:

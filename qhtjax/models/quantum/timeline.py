@@ -20,6 +20,7 @@ from qhtjax.solvers.near_identity import norm
 from qhtjax.solvers.ramps import is_steep
 from qhtjax.solvers.solver import AbstractBinSolver, Bin
 from qhtjax.solvers.survey import Survey, couplings, survey
+from qhtjax.status import worst
 from qhtjax.tracing import compiled, complex_dtype, is_concrete, now
 
 _NODES, WEIGHTS = np.polynomial.legendre.leggauss(13)
@@ -81,8 +82,9 @@ class Timeline(eqx.Module):
 
         def one(bin: Array) -> tuple[Survey, Array]:
             generator = jax.lax.stop_gradient(self.at(bin, 0.5))
-            centred = self.centring.apply(generator.per_step(self.clock.dt))
-            return survey(centred, typical), generator_status(generator)
+            step = generator.per_step(self.clock.dt)
+            status = worst(generator_status(generator), self.centring.status(step))
+            return survey(self.centring.apply(step), typical), status
 
         if not self.equation.varies:
             return one(jnp.zeros((), jnp.int32))

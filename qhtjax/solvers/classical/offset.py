@@ -6,6 +6,7 @@ what that leaves over stays in the weight of the state.
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -15,12 +16,15 @@ from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
 from qhtjax.solvers.classical.emission import AbstractClassicalMap, Emission
 from qhtjax.solvers.rows import Rows, binary_exponent, power_of_two
-from qhtjax.tracing import once
+from qhtjax.status import Status, flag
+from qhtjax.tracing import is_concrete, once
 
 _LEAST = 4.0  # in units of one bin's noise
 _BITS = 8
 _MOST_GRAINS = 2**20
-_MOST_LEFT = 8.0  # nats; beyond, the record itself has lost its digits
+_MOST_LEFT = 8.0  # nats that the weight of a state can take
+_LARGEST = 2048.0  # of the offsets together, above which the grid is coarser than that
+_WIDEST = 32.0  # of the signals that an offset leaves, whose logs a block can still sum
 
 
 class Offset(AbstractClassicalMap):
@@ -71,3 +75,18 @@ def common_offsets(emission: Emission) -> Array:
     middle, spread = (signals.max(0) + signals.min(0)) / 2, jnp.ptp(signals, axis=0)
     grain = power_of_two(binary_exponent(middle) - _BITS, middle.dtype)
     return jnp.where(abs(middle) > _LEAST + spread, jnp.round(middle / grain) * grain, 0)
+
+
+def offsets_status(offsets: Any) -> Any:
+    """The `Status` of an `Offset`."""
+    large = (offsets**2).sum() >= _LARGEST**2
+    return flag(Status.LARGE_OFFSET, large & (offsets.dtype == jnp.float32))
+
+
+def summed_bins(signal: Any, longest: int) -> int:
+    """The bins in a block, for currents whose means less their offsets reach `signal`.
+
+    Those of a very strong signal have logs so large that each needs the compensated sum.
+    """
+    strong = is_concrete(signal) and signal.dtype == jnp.float32 and signal > _WIDEST
+    return 1 if strong else longest

@@ -23,6 +23,7 @@ from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.planning import Request, check_inputs, held_block
 from qhtjax.models.quantum.timeline import envelope
 from qhtjax.solvers.classes import MOST_KNOWN, MOST_LINKED
+from qhtjax.solvers.classical.offset import summed_bins
 from qhtjax.solvers.counts import MOST_DIRECT_COUNTS, count_limit, likely_counts, may_overflow
 from qhtjax.solvers.large.exponential import Polynomial, Size
 from qhtjax.solvers.large.planes import without_zeros
@@ -111,7 +112,7 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
         classes=classes,
         leaks=leaks,
         dimension=dimension,
-        block=LONGEST_BLOCK if classes is None else block,
+        block=summed_bins(bounds.signal, LONGEST_BLOCK if classes is None else block),
         recipe=recipe,
         solver=solver,
         shows_kets=shows_kets,
