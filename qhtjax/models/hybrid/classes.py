@@ -42,9 +42,10 @@ def hybrid_classes(
 def _joint(jumps: Any, within: Any) -> Any:
     """`[to, from]` for the levels at all nodes, from that between nodes and that `within` each."""
     xp, (nodes, levels, _) = array_module(jumps, within), within.shape
-    across = xp.kron(jumps.astype(within.dtype), np.eye(levels, dtype=within.dtype))
-    own = xp.asarray(within)[:, :, None] * np.eye(nodes, dtype=within.dtype)[:, None, :, None]
-    return xp.maximum(across, own.reshape(across.shape))
+    across = jumps[:, None, :, None] & np.eye(levels, dtype=bool)[None, :, None]
+    same, none = np.eye(nodes, dtype=bool)[:, None, :, None], np.zeros((), within.dtype)
+    own = xp.where(same, xp.asarray(within)[:, :, None], none)
+    return xp.maximum(across.astype(within.dtype), own).reshape(nodes * levels, -1)
 
 
 def _pulses(hidden: Classes | None, steppers: Nodes, ahead: int) -> Pulses | None:
