@@ -44,7 +44,8 @@ def boundary(histogram: Histogram, borders: Array, places: Array, bins: Array) -
     right = jax.lax.cumlogsumexp(logs - centres, reverse=True)[places + 1] + thresholds
     nearby = (jnp.exp(left) + jnp.exp(right)) / 2  # about as many records as there are errors
     errors = jnp.minimum(nearby, jnp.minimum(below, passed[-1] - below))
-    nearest = jnp.maximum(jnp.minimum(_NEAREST * errors, errors**0.8), 1)
+    # Clicks give ln Λ a density with sharp peaks, which a wider window would blur.
+    nearest = jnp.maximum(jnp.minimum(_NEAREST * errors, errors ** (2 / 3)), 1)
     low = jnp.minimum(jnp.searchsorted(passed, below - nearest, side="right"), places)
     high = jnp.clip(jnp.searchsorted(passed, below + nearest), places + 1, len(borders))
     ends = jnp.stack([low, high])
