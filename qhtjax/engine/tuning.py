@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.custom_batching import sequential_vmap
 from jax.experimental.xla_metadata import set_xla_metadata
+from jax.extend.core import Jaxpr, subjaxprs
 
 from qhtjax.engine.loop import Steppers
 from qhtjax.tracing import as_primals, compiled, is_concrete, is_staging, on_cpu
@@ -20,6 +21,7 @@ WORKER = "qhtjax-worker"  # the name of the threads that run chunks
 
 _compiling = threading.Lock()
 _ready: set[int] = set()  # calls that were compiled, for which asking again would only cost time
+_NOT_IN_ROUTINES = ("scatter", "sort", "top_k", "fft", "callback", "ffi_call")
 _WIDE_VECTORS = {"xla_cpu_prefer_vector_width": 512}
 
 
@@ -117,6 +119,16 @@ def _routine(run: Callable[..., T], inputs: tuple) -> T:
         return run(*eqx.combine(arrays, rest)), samples
 
     # Inside a user's `jit` an input may be a constant, which XLA would move in and so leave unused.
-    results = jax.jit(routine)(jax.lax.optimization_barrier(arrays))
+    jitted, arrays = jax.jit(routine), jax.lax.optimization_barrier(arrays)
+    results = jitted(arrays)
+    if _needs_runtime(jitted.trace(arrays).jaxpr.jaxpr):
+        return results[0]
     marked = set_xla_metadata(results, xla_cpu_small_call="true", inlineable="false")
     return jax.lax.optimization_barrier(marked)[0]
+
+
+def _needs_runtime(jaxpr: Jaxpr) -> bool:
+    """Whether it holds an operation that XLA cannot put into a routine, as reverse mode may add."""
+    names = {equation.primitive.name for equation in jaxpr.eqns}
+    own = any(word in name for name in names for word in _NOT_IN_ROUTINES)
+    return own or any(map(_needs_runtime, subjaxprs(jaxpr)))

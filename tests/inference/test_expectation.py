@@ -204,6 +204,21 @@ def test_a_counter_s_kets_stay_kets_under_a_derivative():
     assert jax.eval_shape(jax.jacfwd(empty), 1.0).shape == (65,)
 
 
+@pytest.mark.slow
+def test_the_gradient_of_a_gaussian_model_s_mean():
+    """Filtered or not, the mean decays as `exp(-rate·t)`."""
+
+    def mean(rate, key):
+        model = qht.GaussianModel(
+            dynamics=-rate, process_noise=0.1, observation=1, initial_mean=1, initial_covariance=0.1
+        )
+        options = {"key": key, "dt": 0.1, "duration": 1, "trajectories": 256}
+        return qht.expectation(model, lambda run: run.final_state.mean[0], **options).value
+
+    slope = jax.jit(jax.grad(mean))
+    assert_mean([slope(1.0, key) for key in jax.random.split(KEY, 16)], -np.exp(-1))
+
+
 def test_only_a_derivative_plans_the_models_that_it_needs(monkeypatch):
     planned, plan = [], scoring.plan_all
     monkeypatch.setattr(scoring, "plan_all", lambda *x, **y: planned.append(x) or plan(*x, **y))
