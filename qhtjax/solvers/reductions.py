@@ -15,6 +15,7 @@ from qhtjax.tracing import tuned_for_cpu, with_tangent
 _WRITTEN_OUT = 12  # terms
 _SUMMED_IN_TURN = 16  # rows, beyond which a walk down a column misses the cache
 _LONGEST = 512  # rows, beyond which only a plain sum keeps its digits
+_SLABS = 4
 _AS_A_PRODUCT = 64  # rows
 
 
@@ -27,13 +28,20 @@ def sum_over(array: Array, axis: int) -> Array:
         )
     if axis or array.ndim != 2 or len(array) > _LONGEST:
         return array.sum(axis)
-    if len(array) > _SUMMED_IN_TURN:
-        return jnp.ones(len(array), array.dtype) @ array
+    summed = _in_turn if len(array) <= _SUMMED_IN_TURN else _in_slabs
+    return with_tangent(summed, lambda change: change.sum(0), array)
 
-    def in_turn(array: Array) -> Array:  # XLA fuses a reduction that it does not know for a sum
-        return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - -b, (0,))
 
-    return with_tangent(in_turn, lambda change: change.sum(0), array)
+def _in_turn(array: Array) -> Array:
+    """XLA fuses a reduction that it does not know for a sum."""
+    return jax.lax.reduce(array, np.zeros((), array.dtype), lambda a, b: a - -b, (0,))
+
+
+def _in_slabs(array: Array) -> Array:
+    """A few slabs of rows are added as they are computed, and their sum goes into a product."""
+    size, left = divmod(len(array), _SLABS)
+    slab = _in_turn(array[left:].reshape(_SLABS, size, -1))
+    return functools.reduce(jnp.add, array[:left], jnp.ones(size, array.dtype) @ slab)
 
 
 def tail_sums(values: Array) -> Array:

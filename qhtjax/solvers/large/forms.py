@@ -15,6 +15,7 @@ from qhtjax.solvers.coordinates import bounded_entry
 from qhtjax.solvers.large.planes import Planes
 from qhtjax.solvers.reductions import sum_over
 from qhtjax.solvers.sparse import AbstractOperator, Banded, along, total
+from qhtjax.tracing import in_full_vectors
 
 _FEW_BANDS = 5
 PACKED_LANES = 16
@@ -74,7 +75,7 @@ def conjugate_by_diagonal(values: Planes, states: Planes) -> Planes:
 
 def masses(states: Planes) -> Array:
     """The `(d, lanes)` populations."""
-    return states.squared_size if are_kets(states) else _diagonal(states.real)
+    return in_full_vectors(states.squared_size) if are_kets(states) else _diagonal(states.real)
 
 
 def _diagonal(matrices: Array, below: int = 0) -> Array:

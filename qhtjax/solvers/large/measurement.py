@@ -43,11 +43,12 @@ def _gaussian(amplitudes: list[Planes], light: Any, normals: Any) -> tuple[list[
     Also returns their largest variance.
     """
     mean, square, quanta = light
-    square, quanta = square - mean * mean, quanta - mean.squared_size
+    means = [2 * (amplitude * mean).full.real for amplitude in amplitudes]
 
     def excess(j: int, k: int) -> Array:
         left, right = amplitudes[j], amplitudes[k]
-        return 2 * (left * right * square + left * right.conj() * quanta).full.real
+        raw = 2 * (left * right * square + left * right.conj() * quanta).full.real
+        return raw - means[j] * means[k]
 
     spread = jnp.sqrt(jnp.maximum(1 + excess(0, 0), 1e-2))
     noises, widest = [spread * normals[0]], 1 + excess(0, 0)
@@ -56,9 +57,7 @@ def _gaussian(amplitudes: list[Planes], light: Any, normals: Any) -> tuple[list[
         own = jnp.sqrt(jnp.maximum(1 + excess(1, 1) - shared**2, 1e-2))
         noises.append(shared * normals[0] + own * normals[1])
         widest = jnp.maximum(widest, 1 + excess(1, 1))
-    return [
-        2 * (x * mean).full.real + noise for x, noise in zip(amplitudes, noises, strict=True)
-    ], widest
+    return [x + noise for x, noise in zip(means, noises, strict=True)], widest
 
 
 def _with_currents(outcome: Outcome, channels: range, values: list[Array]) -> Outcome:
