@@ -45,6 +45,7 @@ def errors(work: Workload) -> Timing:
 
 def simulate(work: Workload) -> Timing:
     (count, options), model = _sampling(work), _model(work)
+    options["kets"] = work.efficiency == 1  # as the peers return
     timing, states = timed(
         lambda: qht.simulate(model, save_record=False, **options).final_state, count * work.bins
     )

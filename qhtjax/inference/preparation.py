@@ -23,16 +23,20 @@ def plan_all(
     max_counts: int | None = None,
     draws: bool = False,
     alone: int | None = None,
+    kets: bool = False,
 ) -> tuple[Steppers, Any]:
     """Steppers that share a precision and a limit on counts, and their worst `Status`.
 
     `alone` is the number of trajectories of one model, if it absorbs only what it draws.
+    For `kets`, see `AbstractModel.plan_alone`.
     """
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(dtype, *(m.dtype for m in models)))
 
     def plan(model: AbstractModel, max_counts: int | None) -> Any:
         if alone is not None:
-            return model.plan_alone(clock, solver=solver, dtype=dtype, trajectories=alone)
+            return model.plan_alone(
+                clock, solver=solver, dtype=dtype, trajectories=alone, kets=kets
+            )
         return model.plan(clock, solver=solver, dtype=dtype, max_counts=max_counts, draws=draws)
 
     steppers = [plan(model, max_counts) for model in models]

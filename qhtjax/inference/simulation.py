@@ -61,6 +61,7 @@ def simulate(
     save_states: bool = False,
     save_record: bool = True,
     save_hidden: bool = False,
+    kets: bool = False,
     times: Any = None,
     dead_time: Any = None,
     max_clicks: int | None = None,
@@ -75,6 +76,7 @@ def simulate(
     `save_hidden` also draws the hidden path at the saved edges, and leaves the record as it is.
 
     Args:
+        kets: Give states as kets `(..., d)` at any size, for a model that loses nothing.
         dead_time: For time tags, how long a counter is blind after a tag: one time, or one each.
         max_clicks: For time tags, the room for each trajectory's clicks, those lost in dead time
             included. It is needed only under `jit` or `vmap`.
@@ -93,8 +95,8 @@ def simulate(
         raise ValueError("Trajectories are numbered below 2⁶⁴.")
     if dt is None:
         check_counting(model, "Give `dt`, the width of a bin.")
-        if save_hidden or solver is not None:
-            raise ValueError("`save_hidden` and `solver` are for bins: give `dt`, their width.")
+        if save_hidden or kets or solver is not None:
+            raise ValueError("`save_hidden`, `kets` and `solver` are for bins: give `dt`.")
         span: dict[str, Any] = {"duration": duration, "start": start, "dead_time": dead_time}
         tags, status = draw_tags(model, key, first, trajectories, max_clicks, progress, **span)
         saving: dict[str, Any] = {"save_every": save_every, "times": times}
@@ -110,7 +112,9 @@ def simulate(
     if save_hidden:
         check_hidden(model)
     clock = Clock.covering(duration, dt, start)
-    (stepper,), planned = plan_all([model], clock, solver=solver, throw=throw, alone=count)
+    (stepper,), planned = plan_all(
+        [model], clock, solver=solver, throw=throw, alone=count, kets=kets
+    )
 
     readout = readout_of(stepper, observables)
     wanted = Wanted(

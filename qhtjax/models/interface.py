@@ -275,9 +275,14 @@ class AbstractModel(eqx.Module):
         """
 
     def plan_alone(
-        self, clock: Clock, *, solver: Any, dtype: Any, trajectories: int
+        self, clock: Clock, *, solver: Any, dtype: Any, trajectories: int, kets: bool = False
     ) -> AbstractStepper:
-        """`plan` for so many `trajectories`, which absorb only the bins that they draw."""
+        """`plan` for so many `trajectories`, which absorb only the bins that they draw.
+
+        With `kets`, results must hold kets.
+        """
+        if kets:
+            raise ValueError("`kets` needs a `qht.QuantumModel` without adaptive detectors.")
         return self.plan(clock, solver=solver, dtype=dtype, max_counts=None, draws=True)
 
 

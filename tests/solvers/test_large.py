@@ -164,6 +164,25 @@ def test_skipping_empty_levels_changes_no_trajectory(float32):
     assert_allclose(drawn.expectations[:2], filtered.expectations, atol=1e-5)
 
 
+@slow
+@pytest.mark.parametrize("levels", [2, pytest.param(37, marks=pytest.mark.thorough)])
+def test_kets_on_request_are_the_same_trajectories(levels):
+    a = destroy(levels)
+    detector, initial = qht.Homodyne(a, phase=0.4), fock(levels, levels // 2)
+    model = cavity(detector, hamiltonian=a + a.T, initial=initial)
+    options = {"key": KEY, "dt": 0.002, "duration": 0.1, "trajectories": 3, "save_states": True}
+    kets, matrices = (qht.simulate(model, kets=x, **options).states for x in (True, False))
+    assert kets.shape == (3, 51, levels)
+    assert_allclose(kets[..., None] * kets[..., None, :].conj(), matrices, atol=1e-9)
+
+
+def test_kets_are_refused_for_a_model_that_has_none():
+    chain = qht.MarkovModel(rates=[[0]], initial=[1], signals=[1])
+    for model in chain, cavity(qht.Homodyne(A, efficiency=0.5)):
+        with pytest.raises(ValueError, match=r"[Kk]ets`? need"):
+            qht.simulate(model, key=KEY, dt=0.01, duration=1, kets=True)
+
+
 def test_levels_that_only_a_decay_fills_are_stepped():
     """`a - 4` lowers, but pulls the state to 16 quanta, as a cat qubit's loss does."""
     model = qht.QuantumModel(

@@ -201,12 +201,16 @@ class QuantumModel(AbstractModel):
         return routes.plan(self._equation, *run)
 
     def plan_alone(
-        self, clock: Clock, *, solver: Any, dtype: Any, trajectories: int
+        self, clock: Clock, *, solver: Any, dtype: Any, trajectories: int, kets: bool = False
     ) -> AbstractStepper:
         if self.controllers:
-            return super().plan_alone(clock, solver=solver, dtype=dtype, trajectories=trajectories)
+            options = {"solver": solver, "dtype": dtype}
+            return super().plan_alone(clock, **options, trajectories=trajectories, kets=kets)
+        if kets and not routes.allows_kets(self._equation, self.initial):
+            raise ValueError(routes.KETS_NEED)
         run = self.initial, clock, solver, dtype, None, True, self.truncated
-        return routes.plan(self._equation, *run, alone=trajectories)
+        plan = routes.plan_kets if kets else routes.plan
+        return plan(self._equation, *run, alone=trajectories)
 
     # The linear filtering equation df = 𝓛f dt + Σ 𝒞f dY, for diffrax. The likelihood is tr f.
 

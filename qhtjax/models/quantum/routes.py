@@ -37,7 +37,7 @@ SMALL = 6  # levels up to which operators are always dense
 SHOWN_AS_MATRICES = 64  # levels up to which results always hold density matrices
 
 _MOST_TERMS = 32  # of a half step, beyond which a table is cheaper where there can be one
-_KETS_NEED = (
+KETS_NEED = (
     "Kets need a ket as `initial`, no `dissipators`, detectors that commute, and efficiencies of 1 "
     "and dark rates of 0 that are not traced: under `jit`, close over the model or build it "
     "inside. For a lossy model, use `qht.filter_wavefunctions`."
@@ -50,11 +50,14 @@ def _loses_nothing(equation: MasterEquation, initial: Any) -> bool:
     return initial.ndim == 1 and not equation.dissipators and perfect
 
 
-def gives_kets(equation: MasterEquation, initial: Any) -> bool:
+def allows_kets(equation: MasterEquation, initial: Any) -> bool:
     """Detectors must commute, since a bin does not say in which order they acted."""
     pairs = itertools.combinations([detector.operator for detector in equation.detectors], 2)
-    large_enough = equation.dimension > SHOWN_AS_MATRICES
-    return large_enough and _loses_nothing(equation, initial) and all(commute(*x) for x in pairs)
+    return _loses_nothing(equation, initial) and all(commute(*x) for x in pairs)
+
+
+def gives_kets(equation: MasterEquation, initial: Any) -> bool:
+    return equation.dimension > SHOWN_AS_MATRICES and allows_kets(equation, initial)
 
 
 def initial_state(equation: MasterEquation, initial: Any, dtype: Any) -> Array:
@@ -62,7 +65,7 @@ def initial_state(equation: MasterEquation, initial: Any, dtype: Any) -> Array:
         return jnp.asarray(
             initial / array_module(initial).linalg.norm(initial), complex_dtype(dtype)
         )
-    check_size(equation.dimension, _KETS_NEED)
+    check_size(equation.dimension, KETS_NEED)
     return jnp.asarray(as_density_matrix(initial), complex_dtype(dtype))
 
 
@@ -94,7 +97,7 @@ def plan(
     arguments = equation, initial, clock, solver, dtype, max_counts, draws
     if gives_kets(equation, initial):
         return plan_kets(*arguments, truncated, alone)
-    check_size(equation.dimension, _KETS_NEED)
+    check_size(equation.dimension, KETS_NEED)
     if equation.dimension > SMALL and _is_plain(solver):
         stepper = _plan_sparse(_request(*arguments, truncated, alone))
         if stepper is not None:
