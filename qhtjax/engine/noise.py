@@ -5,6 +5,7 @@ The generator is Threefry-2x32 with 20 rounds (Salmon et al., "Parallel random n
 """
 
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,15 +15,16 @@ from jax import Array
 
 from qhtjax.models.interface import NoiseShape
 from qhtjax.solvers.bin_map import Noise
+from qhtjax.solvers.rows import Rows
 from qhtjax.status import python_integer
-from qhtjax.tracing import once, side_by_side, sqrt
+from qhtjax.tracing import once, side_by_side, sqrt, tuned_for_cpu
 
 Words = tuple[Array, Array]
 
 MOST_TRAJECTORIES = 2**40
 
 _ROTATIONS = (13, 15, 26, 6), (17, 29, 16, 24)
-_FIRST = np.uint32(0)
+_MANY = 6  # normals, from which one stack of them compiles much faster than an array each
 _UNIFORMS, _SUBSTEP_SHIFT = 1 << 15, 16  # where the kind of draw and the sub-step sit in a counter
 _COIN = 1 << 14
 
@@ -106,39 +108,33 @@ def normal_pair(words: Words, dtype: Any) -> tuple[Array, Array]:
     return radius * (cos * cos - sin * sin), radius * (2 * sin * cos)
 
 
-def pair_noise(
-    keys: Words, pair: Any, shape: NoiseShape, dtype: Any, substep: Any = _FIRST
-) -> tuple[Noise, Noise]:
-    """The noise of the bins `2·pair` and `2·pair + 1`, which share their calls to Threefry."""
-
-    def words(draw: int) -> Words:
-        return threefry(keys, (pair, np.uint32(draw) + (substep << np.uint32(_SUBSTEP_SHIFT))))
-
-    normals = [normal_pair(words(k), dtype) for k in range(shape.normals)]
-    uniforms = [[uniform(w, dtype) for w in words(_UNIFORMS + k)] for k in range(shape.uniforms)]
-    even, odd = (Noise(tuple(x[i] for x in normals), tuple(x[i] for x in uniforms)) for i in (0, 1))
-    return even, odd
-
-
 def block_noise(
     keys: Words, first: Array, length: int, even: bool, shape: NoiseShape, dtype: Any
 ) -> Noise:
     """The noise of `length` bins from the bin `first`, along a first axis.
 
-    `even` promises that `first` and `length` are even.
+    The bins `2k` and `2k + 1` share their calls to Threefry. `even` promises that `first` and
+    `length` are even.
     """
     pairs = (first // 2).astype(np.uint32) + jnp.arange(length // 2 + (not even), dtype=np.uint32)
-    substeps = jnp.arange(shape.substeps, dtype=np.uint32)
-    halves = pair_noise(
-        (keys[0][None, None], keys[1][None, None]),
-        pairs[:, None, None],
-        shape,
-        dtype,
-        substeps[None, :, None],
-    )
+    substeps = jnp.arange(shape.substeps, dtype=np.uint32) << np.uint32(_SUBSTEP_SHIFT)
+    stacked = shape.normals >= _MANY and shape.substeps == 1 and tuned_for_cpu()
 
-    def interleave(*both: Array) -> Array:
-        bins = side_by_side(*both).reshape(-1, *both[0].shape[1 + (shape.substeps == 1) :])
+    def draw(law: Callable, numbers: Any) -> Array:
+        counters = pairs[:, None, None], numbers[None, :, None]
+        both = law(threefry((keys[0][None, None], keys[1][None, None]), counters), dtype)
+        single = shape.substeps == 1 and not stacked
+        bins = side_by_side(*both).reshape(-1, *both[0].shape[1 + single :])
         return bins if even else jax.lax.dynamic_slice_in_dim(bins, first % 2, length)
 
-    return jax.tree.map(interleave, *halves)
+    def draws(law: Callable, start: int, count: int) -> Rows:
+        numbers = np.arange(start, start + count, dtype=np.uint32)
+        return draw(law, numbers) if stacked else tuple(draw(law, k + substeps) for k in numbers)
+
+    return Noise(
+        draws(normal_pair, 0, shape.normals), draws(_uniform_pair, _UNIFORMS, shape.uniforms)
+    )
+
+
+def _uniform_pair(words: Words, dtype: Any) -> tuple[Array, Array]:
+    return uniform(words[0], dtype), uniform(words[1], dtype)

@@ -37,7 +37,7 @@ class RepeatedStage(AbstractStage):
     def _gather(self, values: Rows, offset: int = 0) -> tuple[Array, ...]:
         """For each of a detector's channels, the `(detectors, lanes)` values."""
         columns = zip(*self.channels, strict=True)
-        return tuple(jnp.stack([values[offset + k] for k in column]) for column in columns)
+        return tuple(rows.stack(rows.take(values, [offset + k for k in x])) for x in columns)
 
     def _run(
         self, state: Rows, outcome: Outcome, noise: Noise | None

@@ -39,6 +39,15 @@ def test_draws_are_independent_with_the_right_laws():
     assert abs(np.corrcoef(draws) - np.eye(len(draws))).max() < 4.8 / 50_000**0.5  # 861 pairs
 
 
+def test_a_draw_does_not_depend_on_how_many_there_are():
+    keys = trajectory_keys(KEY, 0, Count.of(0).plus(jnp.arange(5)))
+    few, many = (
+        block_noise(keys, jnp.int32(3), 3, False, NoiseShape(n, n, 1), np.float64) for n in (2, 7)
+    )
+    for some, stacked in zip(few, many, strict=True):
+        assert_allclose(np.stack(some, 1), stacked[:, :2], rtol=1e-14)
+
+
 def test_counts_carry_into_the_high_word():
     count = Count.of(2**32 - 2).plus(jnp.arange(4))
     assert count.as_float(np.float64).tolist() == [2**32 + k for k in (-2, -1, 0, 1)]
