@@ -206,13 +206,15 @@ class DetectedModel(AbstractModel):
 
         ideal = model.plan(clock, solver=solver, dtype=dtype, max_counts=0, draws=False)
         form: Any = DensityForm(ideal) if isinstance(ideal, QuantumStepper) else ideal.linear_form()
-        status = worst(status, form.stepper.status)
+        planned = form.stepper.status
         common: dict[str, Any] = {"form": form, "chain": chain, "order": self.order}
         if isinstance(model, MarkovModel):
             process: Any = model.process().astype(dtype)
             parts = process.motion.rates, process.emission.signals
             tables = run_once(jumps.tabulate, chain, *parts, dt, self.settled, self.order)
-            status = worst(status, tables.status)
+            # These tables take an offset out by themselves, at any size.
+            others = array_module(planned).where(planned == Status.LARGE_OFFSET, 0, planned)
+            status = worst(status, tables.status, others)
             rates = known(process.motion.rates)
             still = len(model.initial) == 1 or (rates is not None and not rates.any())
             ages = 1 if still else count_ages(known(tables.forgetting))
@@ -220,7 +222,7 @@ class DetectedModel(AbstractModel):
                 tables=tables, ages=ages, first_bin=clock.first, status=status, **common
             )
         series = run_once(moments.tabulate, chain, form, dt, self.settled)
-        root_dt = np.sqrt(dt)[...]
+        root_dt, status = np.sqrt(dt)[...], worst(status, planned)
         if dtype == np.float32:
             status = worst(status, run_once(moments.offset_status, form, clock, root_dt))
         return moments.MomentStepper(tables=series, root_dt=root_dt, status=status, **common)
