@@ -2,10 +2,12 @@
 
 import gc
 import os
+import sys
 
 os.environ.setdefault("OMP_NUM_THREADS", "1")  # the tests run side by side, one on each core
 
 import jax  # noqa: E402
+import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 
 # The tests spend their time tracing and compiling, which these settings make about twice as fast.
@@ -24,8 +26,18 @@ jax.config.update("jax_numpy_dtype_promotion", "strict")
 
 
 @pytest.fixture
-def float32():
-    """JAX's default precision, which most users run."""
+def float32(monkeypatch):
+    """JAX's default precision, which most users run.
+
+    On JAX 0.10, a live trace in float64 spoils its NumPy constants for float32, so ours are copied.
+    """
+    from qhtjax import operators
+
+    copies = {id(x): x.copy() for x in vars(operators).values() if isinstance(x, np.ndarray)}
+    for module in [x for name, x in sys.modules.items() if name.startswith(("qhtjax", "tests"))]:
+        for name, value in list(vars(module).items()):
+            if id(value) in copies:
+                monkeypatch.setattr(module, name, copies[id(value)])
     with jax.enable_x64(False):
         yield
 
