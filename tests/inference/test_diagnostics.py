@@ -223,6 +223,13 @@ KINDS = {  # the true model, a wrong one, and the bin width
 }
 
 
+@pytest.mark.slow
+def test_a_chain_behind_a_detector_fits_its_own_record(float32):
+    """Its rivals fill wide arrays, which XLA summed wrongly while they had 8 axes."""
+    record = qht.simulate(detected(2.0), key=KEY, dt=0.1, duration=50).record
+    assert qht.diagnose(detected(2.0), record).p_value > 1e-3
+
+
 @pytest.mark.thorough
 @pytest.mark.parametrize("kind", KINDS)
 def test_size_and_power_on_every_kind_of_model(kind, float32):

@@ -63,6 +63,11 @@ class Parts(NamedTuple):
         Masses stay outside the logs, so that a rate of zero has its derivative. For that, a
         Gaussian that nothing reaches follows what would reach it.
         """
+        axes = self.masses.shape[1:]
+        flat = self.each(lambda x: _reshaped(x, len(axes), (-1,)))
+        return flat._merged().each(lambda x: _reshaped(x, 1, axes))
+
+    def _merged(self) -> "Parts":
         reached = (self.masses > math.exp(-_REACH)).any(0)
         feeding, logs = jnp.where(reached[None], self.masses, 1), self.depths
         depths = jax.nn.logsumexp(
@@ -72,6 +77,16 @@ class Parts(NamedTuple):
         shares = feeding * factors
         detector = self.detector.merged(shares / shares.sum(0, keepdims=True))
         return Parts(detector, (self.masses * factors).sum(0), depths)
+
+
+def _reshaped(values: Array, axes: int, shape: tuple[int, ...]) -> Array:
+    """`values` with `shape` in place of its last `axes`.
+
+    Sums need few axes: on a CPU, JAX 0.10 gets those over 8 wrong, and `vmap` adds some.
+    """
+    known = math.prod(size for size in shape if size > 0)
+    rest = math.prod(values.shape[-axes:]) // known
+    return values.reshape(*values.shape[:-axes], *(size if size > 0 else rest for size in shape))
 
 
 class Belief(NamedTuple):
@@ -200,8 +215,11 @@ class JumpStepper(AbstractDetectedStepper):
         return None, checkpoints and checkpoints.replaced(self.first_bin + bins)
 
     def _branches(self, belief: Belief) -> Normal:
-        before = jax.tree.map(lambda x: x[..., None, :], belief.parts.detector)
-        added = jax.tree.map(lambda x: x[..., None, None, :, :, None], self.tables.added)
+        """With `[age, history, from]` as one axis."""
+        lanes, states = belief.ages.shape[-1], np.arange(len(self.tables.chances), dtype=np.int32)
+        origins = np.tile(states, self.ages * self.histories)
+        before = jax.tree.map(lambda x: _reshaped(x, 4, (-1, 1, lanes)), belief.parts.detector)
+        added = jax.tree.map(lambda x: x[..., origins, :, None], self.tables.added)
         return before.through(self.tables.carry, added)
 
     def _grouped(self, branches: Array, replaced: Array) -> Array:
@@ -216,7 +234,7 @@ class JumpStepper(AbstractDetectedStepper):
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
         weights = state.belief.parts.probabilities[..., None, :] * self._chances
         chosen = choose_node(weights.reshape(-1, weights.shape[-1]), noise.uniforms[0])
-        normals = jnp.stack(noise.normals)[:, None, None, None, None]
+        normals = jnp.stack(noise.normals)[:, None, None]
         each = self._branches(state.belief).draw(normals).reshape(len(normals), -1, len(chosen))
         currents = jnp.take_along_axis(each, chosen[None, None], 1)[:, 0]
         return Outcome(tuple(currents + self.tables.steady[0][:, None]), ())
@@ -228,7 +246,9 @@ class JumpStepper(AbstractDetectedStepper):
     def update(self, shared: Any, belief: Belief, currents: Array) -> tuple[Belief, Array]:
         (_, masses, depths), ages = belief
         currents -= self.tables.steady[0][: len(currents), None]
-        detector, _, logs = self._branches(belief).given(currents[:, None, None, None, None])
+        detector, _, logs = self._branches(belief).given(currents[:, None, None])
+        axes = *masses.shape[:-1], *masses.shape[-2:]
+        detector, logs = jax.tree.map(lambda x: _reshaped(x, 3, axes), (detector, logs))
         branches = Parts(
             detector, masses[..., None, :] * self._chances, logs + depths[..., None, :]
         )

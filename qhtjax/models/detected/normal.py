@@ -4,6 +4,7 @@ They are held as square roots, since a record from a slow detector predicts its 
 of magnitude better than nothing does, and subtracting covariances would leave no digits of that.
 """
 
+import math
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
@@ -54,7 +55,8 @@ class Normal(NamedTuple):
 
 def apply(matrix: Array, values: Array) -> Array:
     """`matrix` on the first axis of `values`."""
-    return (matrix.reshape(matrix.shape + (1,) * (values.ndim - 1)) * values[None]).sum(1)
+    flat = values.reshape(1, len(values), math.prod(values.shape[1:]))
+    return (matrix[:, :, None] * flat).sum(1).reshape(len(matrix), *values.shape[1:])
 
 
 def triangular(rows: Array, weights: Any = 1.0, axes: tuple[int, ...] = (0,)) -> Array:
