@@ -197,7 +197,7 @@ def test_the_two_filters_converge_to_each_other():
     finest = qht.DetectedModel(telegraph(1.5), order=11, **DETECTOR)
     record = draw(finest)
     expected = qht.log_likelihood(finest, record)
-    assert 10 * error(telegraph(1.5), 6) < error(telegraph(1.5), 1) < 0.02
+    assert 10 * error(telegraph(1.5), 9) < error(telegraph(1.5), 1) < 1e-3
     assert 3 * error(quantum_telegraph(1.5), 12) < error(quantum_telegraph(1.5), 4) < 0.02
 
 
@@ -340,7 +340,14 @@ def test_detectors_mix_and_map():
         return qht.DetectedModel(telegraph(), **DETECTOR | {"bandwidths": bandwidth})
 
     record, bandwidths = draw(build(2.0), bins=32), np.array([1.8, 2.0])
-    each = jax.vmap(lambda x: qht.log_likelihood(build(x), record))(bandwidths)
+
+    def likelihood(bandwidth):
+        return qht.log_likelihood(build(bandwidth), record)
+
+    # A traced model has more spans than a concrete one, so each is compared with its like.
+    traced = [jax.jit(likelihood)(x) for x in bandwidths]
+    np.testing.assert_allclose(jax.vmap(likelihood)(bandwidths), traced)
+    each = list(map(likelihood, bandwidths))
     mixed = qht.log_likelihood(qht.MixtureModel.over(build, bandwidths), record)
     np.testing.assert_allclose(mixed, scipy.special.logsumexp(each, 0) - np.log(2))
     with pytest.raises(ValueError, match="only runs forwards"):
