@@ -33,6 +33,7 @@ from qhtjax.tracing import complex_dtype, is_concrete, is_differentiated, with_t
 
 _LARGEST_IN_LANES = 2**19  # footprint
 _LONG_ROW = 24  # levels
+_LARGEST_IN_CACHE = 128  # levels, above which wide tiles of density matrices leave the cache
 
 
 class LargeState(NamedTuple):
@@ -117,7 +118,8 @@ class LargeStepper(AbstractStepper):
             return min(max(fitting, wide), 256)
         if most < forms.PACKED_LANES and len(self.initial) >= _LONG_ROW:
             return 1
-        return min(max(fitting, forms.PACKED_LANES * (1 if most < 128 else 2)), 128)
+        narrow = most < 128 or len(self.initial) > _LARGEST_IN_CACHE
+        return min(max(fitting, forms.PACKED_LANES * (1 if narrow else 2)), 128)
 
     @property
     def state_size(self) -> int:
