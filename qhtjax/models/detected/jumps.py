@@ -82,7 +82,7 @@ class Parts(NamedTuple):
 def _reshaped(values: Array, axes: int, shape: tuple[int, ...]) -> Array:
     """`values` with `shape` in place of its last `axes`.
 
-    Sums need few axes: on a CPU, JAX 0.10 gets those over 8 wrong, and `vmap` adds some.
+    Sums need few axes: on a CPU, JAX 0.10 is wrong on arrays that have 8, and `vmap` adds some.
     """
     known = math.prod(size for size in shape if size > 0)
     rest = math.prod(values.shape[-axes:]) // known
