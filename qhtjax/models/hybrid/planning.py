@@ -79,7 +79,7 @@ def plan(
     coarse = flag(Status.TOO_COARSE, outer.worst > tolerance * substeps**2)
     status = worst(status, coarse, first.status.max())
 
-    block = quantum.held_block(True, inner, example.channels[0], process.nodes * example.dimension)
+    block = quantum.held_block(inner, example.channels[0], process.nodes * example.dimension)
     classes, members = (None, None) if draws else hybrid_classes(process, steppers, block)
     noise, xp = first.noise_shape, array_module(outer)
     return HybridStepper(

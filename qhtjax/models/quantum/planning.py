@@ -198,7 +198,7 @@ def held_levels(
     timeline: Timeline, survey: Survey, solver: AbstractBinSolver, structure: Structure, draws: bool
 ) -> dict[str, Any]:
     """The fields of a stepper for holding up levels, which only a given record can revive."""
-    block = held_block(True, survey, structure.currents, structure.dimension)
+    block = held_block(survey, structure.currents, structure.dimension)
     if timeline.equation.varies and not draws:
         links = survey.links, ~survey.lapses
         if pulses := Pulses.of(Couplings(timeline, solver.steps), *links, block):
@@ -208,10 +208,8 @@ def held_levels(
     return {"classes": classes, "block": block}
 
 
-def held_block(classes: Any, survey: Any, currents: int, levels: int) -> int:
-    """The bins between two lifts of the `classes`. `survey` bounds `signal` and `clicks`."""
-    if classes is None:
-        return LONGEST_BLOCK
+def held_block(survey: Any, currents: int, levels: int) -> int:
+    """The bins between two lifts of held levels. `survey` bounds `signal` and `clicks`."""
     swing = None
     if is_concrete(survey):
         swing = 2 * currents * float(survey.signal) ** 2 + 4 * float(survey.clicks)

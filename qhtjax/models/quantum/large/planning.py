@@ -94,7 +94,7 @@ def plan(request: Request, *, kets: bool, shows_kets: bool) -> LargeStepper:
     if concrete:
         step, steady = without_zeros((step, steady))
     peak = envelope(equation, clock, dtype)
-    block = held_block(True, bounds, recipe.currents, equation.dimension)
+    block = held_block(bounds, recipe.currents, equation.dimension)
     pulses = None if request.draws else find_pulses(equation, peak, clock, dtype, block)
     most = MOST_LINKED if kets else MOST_KNOWN
     classes: Any = None if request.draws else pulses or structure.classes(peak, most=most)
