@@ -16,7 +16,17 @@ from qhtjax.cli import main
 from tests.records.files.test_tagged import write_ptu
 
 ROOT = Path(__file__).parents[1]
-LAYERS = ["operators", "tensors", "tracing", "status", "records", "solvers", "models", "engine"]
+LAYERS = [
+    "operators",
+    "tensors",
+    "tracing",
+    "status",
+    "linear",
+    "records",
+    "solvers",
+    "models",
+    "engine",
+]
 LAYERS += ["inference", "decision", "design", "learning", "resuming", "scenarios", "plot", "cli"]
 
 # Installing, the tests, the site and the benchmarks are run by .ci/run or by tests of their own.

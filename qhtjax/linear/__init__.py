@@ -1,0 +1,1 @@
+"""Sparse linear algebra on many trajectories at once. Nothing here knows any physics."""

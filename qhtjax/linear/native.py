@@ -1,0 +1,350 @@
+"""The sparse product on a CPU, as routines that llvmlite compiles and XLA calls.
+
+Arrays are `(rows, trajectories)`. A routine takes `width` trajectories at a time as one vector,
+which LLVM splits into the registers of the processor at hand. Patterns are arguments, so each
+routine is compiled once, whatever the model. XLA's gathers are 5 to 10 times slower.
+"""
+
+import contextlib
+import ctypes
+import functools
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from llvmlite import binding, ir
+
+from qhtjax.linear.pattern import Pattern
+
+_WIDEST = 256  # bytes in a vector: four AVX-512 registers, which hide the latency of a sum
+_NARROWEST = 64  # to which a vector shrinks so that the arrays of a series fit the cache
+_CACHE = 2**19  # bytes
+_I32, _I64, _POINTER = ir.IntType(32), ir.IntType(64), ir.PointerType()
+# Places in the structures of XLA's `ffi/api/c_api.h`, in 8-byte words. They are a versioned ABI.
+_API_VERSION = 0, 1
+_EXTENSION, _ARGUMENTS, _RESULTS = 1, 9, 14  # in a call frame
+_DATA, _SHAPE = 3, 5  # in a buffer
+_engines: list[Any] = []  # which own the machine code
+_registering = threading.Lock()
+
+
+class Variant(NamedTuple):
+    """What a routine is compiled for. A `shared` table has one column for all trajectories."""
+
+    dtype: np.dtype
+    width: int
+    shared: bool
+
+
+class _Rows(NamedTuple):
+    """An array in memory, from some column on. `stride` is the length of its rows."""
+
+    start: Any
+    stride: Any
+
+
+class _Routine:
+    """An XLA FFI handler under construction. Its buffers are the arguments, then the results."""
+
+    def __init__(self, module: ir.Module, variant: Variant, arguments: int, results: int) -> None:
+        function = ir.Function(module, ir.FunctionType(_POINTER, [_POINTER]), "routine")
+        self.code, self.variant = ir.IRBuilder(function.append_basic_block()), variant
+        self.number = ir.FloatType() if variant.dtype == np.float32 else ir.DoubleType()
+        self.vector = ir.VectorType(self.number, variant.width)
+        self._total = self.code.alloca(self.vector)
+        frame = function.args[0]
+        self._answer_version_query(self.read(frame, _POINTER, _EXTENSION))
+        lists = (self.read(frame, _POINTER, place) for place in (_ARGUMENTS, _RESULTS))
+        self._buffers = [
+            self.read(each, _POINTER, k)
+            for each, count in zip(lists, (arguments, results), strict=True)
+            for k in range(count)
+        ]
+        self.data = [self.read(each, _POINTER, _DATA) for each in self._buffers]
+
+    def _answer_version_query(self, extension: Any) -> None:
+        code = self.code
+        with (
+            code.if_then(code.icmp_unsigned("!=", extension, _POINTER(None))),
+            code.if_then(code.icmp_signed("==", self.read(extension, _I32, 2), _I32(1))),
+        ):
+            metadata = self.read(extension, _POINTER, 3)
+            for place, number in enumerate(_API_VERSION, 6):
+                code.store(_I32(number), self.at(metadata, _I32, place))
+            code.ret(_POINTER(None))
+
+    def at(self, pointer: Any, kind: Any, index: Any) -> Any:
+        index = _I64(index) if isinstance(index, int) else index
+        return self.code.gep(pointer, [index], source_etype=kind)
+
+    def read(self, pointer: Any, kind: Any, index: Any) -> Any:
+        return self.code.load(self.at(pointer, kind, index), typ=kind)
+
+    def index(self, pointer: Any, place: Any) -> Any:
+        return self.code.zext(self.read(pointer, _I32, place), _I64)
+
+    def size(self, buffer: int, axis: int) -> Any:
+        return self.read(self.read(self._buffers[buffer], _POINTER, _SHAPE), _I64, axis)
+
+    @contextlib.contextmanager
+    def loop(self, first: Any, stop: Any, step: int = 1) -> Iterator[Any]:
+        code, first = self.code, _I64(first) if isinstance(first, int) else first
+        before, body, after = code.block, code.append_basic_block(), code.append_basic_block()
+        code.cbranch(code.icmp_signed("<", first, stop), body, after)
+        code.position_at_end(body)
+        index = code.phi(_I64)
+        index.add_incoming(first, before)
+        yield index
+        following = code.add(index, _I64(step))
+        index.add_incoming(following, code.block)
+        code.cbranch(code.icmp_signed("<", following, stop), body, after)
+        code.position_at_end(after)
+
+    def rows(self, buffer: int, lane: Any) -> _Rows:
+        return _Rows(self.at(self.data[buffer], self.number, lane), self.size(buffer, 1))
+
+    def table(self, buffer: int, lane: Any) -> _Rows:
+        return self.rows(buffer, 0 if self.variant.shared else lane)
+
+    def scratch(self, buffer: int, index: Any) -> _Rows:
+        """One of the `(rows, width)` arrays in a stack."""
+        start = self.at(self.data[buffer], self.vector, self.code.mul(index, self.size(buffer, 1)))
+        return _Rows(start, _I64(self.variant.width))
+
+    def either(self, condition: Any, first: _Rows, second: _Rows) -> _Rows:
+        return _Rows(*(self.code.select(condition, *x) for x in zip(first, second, strict=True)))
+
+    def _row(self, array: _Rows, row: Any) -> Any:
+        return self.at(array.start, self.number, self.code.mul(row, array.stride))
+
+    def load(self, array: _Rows, row: Any, kind: Any = None) -> Any:
+        size = self.variant.dtype.itemsize
+        return self.code.load(self._row(array, row), typ=kind or self.vector, align=size)
+
+    def store(self, value: Any, array: _Rows, row: Any) -> None:
+        self.code.store(value, self._row(array, row), align=self.variant.dtype.itemsize)
+
+    def splat(self, number: Any) -> Any:
+        one = self.code.insert_element(self.vector(None), number, _I32(0))
+        return self.code.shuffle_vector(one, one, ir.VectorType(_I32, self.variant.width)(None))
+
+    def plus_product(self, base: Any, first: Any, second: Any) -> Any:
+        product = self.code.fmul(first, second, flags=["contract"])
+        return self.code.fadd(base, product, flags=["contract"])
+
+    def folded(self, value: Any, width: int) -> Any:
+        """The sum of the parts of so many elements of a vector."""
+        while (half := value.type.count // 2) >= width:
+            masks = (ir.VectorType(_I32, half)(list(range(k, k + half))) for k in (0, half))
+            value = self.code.fadd(*(self.code.shuffle_vector(value, value, x) for x in masks))
+        return value
+
+    def row_sum(
+        self, pattern: int, row: Any, table: _Rows, source: _Rows, also: Callable | None = None
+    ) -> Any:
+        """One row of a product. `also` sees the slot and the source's row of each entry."""
+        code, (starts, entries) = self.code, self.data[pattern : pattern + 2]
+        code.store(self.vector(None), self._total)
+        with self.loop(self.index(starts, row), self.index(starts, code.add(row, _I64(1)))) as j:
+            slot, column = (self.index(self.at(entries, _I64, j), k) for k in range(2))
+            if self.variant.shared:
+                value = self.splat(self.read(table.start, self.number, slot))
+            else:
+                value = self.load(table, slot)
+            vector = self.load(source, column)
+            code.store(self.plus_product(code.load(self._total), value, vector), self._total)
+            if also:
+                also(slot, vector)
+        return code.load(self._total)
+
+    def over(self, number: Any, whole: Any) -> Any:
+        return self.splat(self.code.fdiv(number, self.code.sitofp(whole, self.number)))
+
+    def horner_pass(self, table: _Rows, factor: Any, start: _Rows, rest: _Rows, out: _Rows) -> None:
+        """`out = start + factor·A·rest`, for the pattern and the vector of a series."""
+        with self.loop(0, self.size(3, 0)) as row:
+            change = self.row_sum(0, row, table, rest)
+            self.store(self.plus_product(self.load(start, row), factor, change), out, row)
+
+
+def _product(module: ir.Module, variant: Variant) -> _Routine:
+    """(starts, entries, table, vector) → result."""
+    r = _Routine(module, variant, 4, 1)
+    with r.loop(0, r.size(3, 1), variant.width) as lane:
+        table, vector, result = r.table(2, lane), r.rows(3, lane), r.rows(4, lane)
+        with r.loop(0, r.size(4, 0)) as row:
+            r.store(r.row_sum(0, row, table, vector), result, row)
+    return r
+
+
+def _summed_product(module: ir.Module, variant: Variant) -> _Routine:
+    """The same, summed over the trajectories."""
+    r = _Routine(module, variant, 4, 1)
+    result, number = r.rows(4, 0), ir.VectorType(r.number, 1)
+    with r.loop(0, r.size(4, 0)) as row:
+        r.store(number(None), result, row)
+    with r.loop(0, r.size(3, 1), variant.width) as lane:
+        table, vector = r.table(2, lane), r.rows(3, lane)
+        with r.loop(0, r.size(4, 0)) as row:
+            part = r.folded(r.row_sum(0, row, table, vector), 1)
+            r.store(r.code.fadd(r.load(result, row, number), part), result, row)
+    return r
+
+
+def _series(module: ir.Module, variant: Variant) -> _Routine:
+    """(starts, entries, table, vector, [steps, degree], time) → result, scratch."""
+    r = _Routine(module, variant, 6, 2)
+    code, steps, degree = r.code, r.index(r.data[4], 0), r.index(r.data[4], 1)
+    time = r.read(r.data[5], r.number, 0)
+    with r.loop(0, r.size(3, 1), variant.width) as lane, r.loop(0, steps) as step:
+        table, result = r.table(2, lane), r.rows(6, lane)
+        start = r.either(code.icmp_signed("==", step, _I64(0)), r.rows(3, lane), result)
+        with r.loop(0, degree) as done:
+            power, turn = code.sub(degree, done), code.and_(done, _I64(1))
+            first, last = (code.icmp_signed("==", *x) for x in ((done, _I64(0)), (power, _I64(1))))
+            rest = r.either(first, start, r.scratch(7, code.xor(turn, _I64(1))))
+            out = r.either(last, result, r.scratch(7, turn))
+            r.horner_pass(table, r.over(time, power), start, rest, out)
+    return r
+
+
+def _series_pullback(module: ir.Module, variant: Variant) -> _Routine:
+    """The cotangents of one step of `_series`.
+
+    (starts, entries, table, vector, degree, time, the transposed starts and entries, cotangent)
+    → those of the vector and of the table, scratch. A shared table's has a few columns to be summed.
+    """
+    r = _Routine(module, variant, 9, 3)
+    code, degree, time = r.code, r.index(r.data[4], 0), r.read(r.data[5], r.number, 0)
+    partial = ir.VectorType(r.number, _partial_sums(variant))
+
+    def clear(array: _Rows) -> None:
+        with r.loop(0, r.size(10, 0)) as slot:
+            r.store(partial(None), array, slot)
+
+    if variant.shared:
+        clear(r.rows(10, 0))
+    with r.loop(0, r.size(3, 1), variant.width) as lane:
+        table, start, given, result = r.table(2, lane), *(r.rows(k, lane) for k in (3, 8, 9))
+        sums = r.table(10, lane)
+        if not variant.shared:
+            clear(sums)
+
+        def rest(power: Any) -> _Rows:
+            """What the pass of this power multiplies. The stack's first two are for cotangents."""
+            stacked = r.scratch(11, code.add(power, _I64(1)))
+            return r.either(code.icmp_signed("==", power, degree), start, stacked)
+
+        with r.loop(1, degree) as done:
+            lower = code.sub(degree, done)
+            power = code.add(lower, _I64(1))
+            r.horner_pass(table, r.over(time, power), start, rest(power), rest(lower))
+        with r.loop(1, code.add(degree, _I64(1))) as power:
+            first, turn = code.icmp_signed("==", power, _I64(1)), code.and_(power, _I64(1))
+            before = r.either(first, given, r.scratch(11, code.xor(turn, _I64(1))))
+            total, after = r.either(first, given, result), r.scratch(11, turn)
+            factor, multiplied = r.over(time, power), rest(power)
+            with r.loop(0, r.size(3, 0)) as row:
+                own = code.fmul(factor, r.load(multiplied, row))
+
+                def collect(slot: Any, cotangent: Any) -> None:
+                    part = r.folded(code.fmul(own, cotangent, flags=["contract"]), partial.count)
+                    r.store(code.fadd(r.load(sums, slot, partial), part), sums, slot)
+
+                term = code.fmul(factor, r.row_sum(6, row, table, before, collect))
+                r.store(term, after, row)
+                r.store(code.fadd(r.load(total, row), term), result, row)
+    return r
+
+
+ROUTINES = _product, _summed_product, _series, _series_pullback
+
+
+def _partial_sums(variant: Variant) -> int:
+    narrow = min(variant.width, _NARROWEST // variant.dtype.itemsize)
+    return narrow if variant.shared else variant.width
+
+
+def machine_code(write: Callable, variant: Variant, machine: Any) -> Any:
+    """The optimised LLVM module of a routine."""
+    module = ir.Module()
+    module.triple, module.data_layout = machine.triple, str(machine.target_data)
+    write(module, variant).code.ret(_POINTER(None))
+    parsed = binding.parse_assembly(str(module))
+    passes = binding.create_new_module_pass_manager()
+    passes.add_sroa_pass()
+    passes.run(parsed, binding.create_pass_builder(machine, binding.PipelineTuningOptions(0)))
+    return parsed
+
+
+@functools.cache
+def _register(write: Callable, variant: Variant) -> str:
+    binding.initialize_native_target()
+    binding.initialize_native_asmprinter()
+    processor = binding.get_host_cpu_name(), binding.get_host_cpu_features().flatten()
+    target = binding.Target.from_triple(binding.get_process_triple())
+    machine = target.create_target_machine(*processor, opt=2, jit=True)
+    engine = binding.create_mcjit_compiler(machine_code(write, variant, machine), machine)
+    _engines.append(engine)
+    name = "qhtjax" + "_".join(map(str, (write.__name__, *variant)))
+    address = ctypes.c_void_p(engine.get_function_address("routine"))
+    jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
+    return name
+
+
+def _call(write: Callable, variant: Variant, shapes: list[tuple], *arguments: Any) -> Any:
+    with _registering:
+        name = _register(write, variant)
+    results = [jax.ShapeDtypeStruct(shape, variant.dtype) for shape in shapes]
+    return jax.ffi.ffi_call(name, results)(*arguments)
+
+
+def _fitted(table: Array, *vectors: Array, arrays: int = 0) -> tuple[Variant, list[Array]]:
+    """The variant for these operands, and those padded to whole vectors.
+
+    So many `arrays` like the vectors should stay in the cache.
+    """
+    (rows, lanes), size = vectors[0].shape, table.dtype.itemsize
+    width = min(_WIDEST // size, 1 << (lanes - 1).bit_length())
+    while width * size > _NARROWEST and (lanes % width or arrays * rows * width * size > _CACHE):
+        width //= 2
+    shared, padding = table.shape[1] < lanes, ((0, 0), (0, -lanes % width))
+    padded = [x if shared and x is table else jnp.pad(x, padding) for x in (table, *vectors)]
+    return Variant(np.dtype(table.dtype), width, shared), padded
+
+
+def product(pattern: Pattern, table: Array, vector: Array, summed: bool) -> Array:
+    """See `product.multiply`."""
+    variant, operands = _fitted(table, vector)
+    shape = pattern.sizes[0], 1 if summed else operands[1].shape[1]
+    write = _summed_product if summed else _product
+    return _call(write, variant, [shape], *pattern.compressed, *operands)[0][:, : vector.shape[1]]
+
+
+def series(pattern: Pattern, table: Array, vector: Array, counts: Array, time: Array) -> Array:
+    """Apply a Taylor polynomial of `exp(time·A)`. `counts` are how often, and its degree from 2."""
+    variant, operands = _fitted(table, vector, arrays=3)
+    shapes = [operands[1].shape, (2, len(vector), variant.width)]
+    result = _call(_series, variant, shapes, *pattern.compressed, *operands, counts, time)[0]
+    return result[:, : vector.shape[1]]
+
+
+def series_pullback(
+    pattern: Pattern, table: Array, vector: Array, cotangent: Array, *polynomial: Any
+) -> tuple[Array, Array]:
+    """The cotangents of the table and of the vector, for one step of `series`.
+
+    `polynomial` is the degree, the highest that it can be, and the time.
+    """
+    (degree, highest, time), lanes = polynomial, vector.shape[1]
+    variant, (*operands, cotangent) = _fitted(table, vector, cotangent, arrays=6)
+    columns = _partial_sums(variant) if variant.shared else cotangent.shape[1]
+    shapes = [cotangent.shape, (len(table), columns), (highest + 1, len(vector), variant.width)]
+    given = *pattern.compressed, *operands, degree, time, *pattern.transposed.compressed, cotangent
+    by_vector, by_table, _ = _call(_series_pullback, variant, shapes, *given)
+    by_table = by_table @ jnp.ones((columns, 1), table.dtype) if variant.shared else by_table
+    return by_table[:, :lanes], by_vector[:, :lanes]
