@@ -166,9 +166,8 @@ _MESSAGES = {
         "enable float64."
     ),
     Status.STEEP_OSCILLATOR: (
-        "A click fell in a bin where a `local_oscillator` passes near zero, which sparse operators "
-        "cannot resolve. Give `initial` as a density matrix, and pass "
-        "`solver=qht.Splitting(substeps=2)`."
+        "A click fell in a bin where a `local_oscillator` passes near zero, which leaves a mixed "
+        "state. Give `initial` as a density matrix."
     ),
     Status.COARSE_CIRCLE: (
         "The grid on the circle is too coarse for the density of true states. Give "
@@ -205,7 +204,7 @@ _MESSAGES = {
     ),
     Status.TOO_STIFF: (
         "The model changes too much in one bin. Check that its rates and `dt` use one unit of "
-        "time. Use a rotating frame or a smaller `dt`; for a large traced model, raise "
+        "time. Use a rotating frame or a smaller `dt`; for a traced process on a grid, raise "
         "`solver=qht.Splitting(taylor_steps=n)`."
     ),
     Status.TOO_MANY_COUNTS: (

@@ -22,7 +22,7 @@ from qhtjax.engine.noise import Count
 from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import plan_all
-from qhtjax.models.interface import AbstractModel, Clock, check_testable
+from qhtjax.models.interface import LIKELIHOODS, AbstractModel, Clock, check_testable
 from qhtjax.status import Status, conclude, enforce, flag, worst
 from qhtjax.tracing import compiled, is_concrete, run_once
 
@@ -84,7 +84,9 @@ def confusion_matrix(
     if throw and is_concrete(valid):
         enforce(None, valid)
     clock = Clock.covering(duration, dt)
-    steppers, planned = plan_all(hypotheses, clock, solver=solver, throw=throw, draws=True)
+    steppers, planned = plan_all(
+        hypotheses, clock, solver=solver, throw=throw, draws=True, purpose=LIKELIHOODS
+    )
     dtype = steppers[0].dtype
     steppers, priors = without_derivative((steppers, priors.astype(dtype)), _NO_DERIVATIVE)
 

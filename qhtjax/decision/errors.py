@@ -24,7 +24,7 @@ from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
 from qhtjax.inference.scoring import direct_records
 from qhtjax.models.edges import edge_status
-from qhtjax.models.interface import AbstractModel, Clock, check_testable
+from qhtjax.models.interface import LIKELIHOODS, AbstractModel, Clock, check_testable
 from qhtjax.status import Status, conclude, enforce, flag, python_integer, python_number, worst
 from qhtjax.tracing import array_module, as_inexact, held, is_concrete, run_once
 
@@ -131,7 +131,9 @@ def error_probabilities(
     schedule = schedule_for(
         clock, default_spacing(int(clock.bins)) if save_every is None else save_every
     )
-    steppers, planned = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
+    steppers, planned = plan_all(
+        [h0, h1], clock, solver=solver, throw=throw, draws=True, purpose=LIKELIHOODS
+    )
     block = min(stepper.longest_block for stepper in steppers)
     schedule = dataclasses.replace(schedule, longest_block=block)
     backend = choose_backend(backend)

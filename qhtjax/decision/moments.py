@@ -175,6 +175,7 @@ def gaussian_pair(
     linear.count_bins(*processes)
     with linear.best_precision([h0, h1], processes, inputs) as precision:
         dtype = precision.working
+        processes = [linear.process_of(x, caller) for x in (h0, h1)]  # functions in that precision
         first, second = (linear.in_natural_units(each, duration, dtype)[0] for each in processes)
         status = worst(*(linear.process_status(each, duration, dtype) for each in (first, second)))
         time: Any = np.asarray(duration, dtype)

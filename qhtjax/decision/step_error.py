@@ -15,15 +15,12 @@ import numpy as np
 from qhtjax.models.classical.stepper import ClassicalStepper
 from qhtjax.models.hybrid.stepper import HybridStepper
 from qhtjax.models.mixture.stepper import MixtureStepper
-from qhtjax.models.quantum.large.stepper import LargeStepper
-from qhtjax.models.quantum.large.varying import VaryingStepper
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.solver import TOLERANCE
 from qhtjax.solvers.stock import Stock
-from qhtjax.solvers.survey import Survey
-from qhtjax.tracing import array_module, compiled, held, is_concrete, now, run_once
+from qhtjax.tracing import array_module, compiled, held, is_concrete, now
 
 # The evidence in a weak random signal grows as its fourth power. Against exact maps, ln P of
 # monitored qubits was off by 1.6 to 8 times the solver's estimate.
@@ -44,38 +41,19 @@ def _largest(tree: Any) -> Any:
     return functools.reduce(array_module(errors).maximum, errors, 0.0)
 
 
-def _dense(stepper: QuantumStepper) -> Any:
+def _quantum(stepper: QuantumStepper) -> Any:
     timeline, solver = stepper.timeline, stepper.solver
     error: Any = 0.0
     with now(is_concrete(timeline)):
         if stepper.structure.currents and not isinstance(solver, ExactMap):
-            survey = _survey(timeline)
+            survey = timeline.surveyed()[0]
+            survey = survey if stepper.profile is None else survey.judged(stepper.profile)
             if isinstance(solver, Stock):
                 return survey.norm * _FIRST_ORDER
             error += survey.error / solver.steps**2
         if timeline.equation.has_functions:
             error += compiled(Timeline.variation)(timeline, np.array(solver.steps, np.int32))
         return _accepted(error, solver)
-
-
-def _survey(timeline: Timeline) -> Survey:
-    """By the program that planning has compiled."""
-    if timeline.equation.varies:
-        return compiled(Timeline.survey)(timeline)[0]
-    return run_once(Timeline.survey, timeline)[0]
-
-
-def _sparse(stepper: LargeStepper) -> Any:
-    if not stepper.profile.splitters:
-        return 0.0
-    error = run_once(_on_all_levels, stepper.profile.splitters, bool(stepper.recipe.counters))
-    return _accepted(error, stepper.solver)
-
-
-def _on_all_levels(splitters: list, counters: bool) -> Any:
-    like = splitters[0].diagonal.real
-    errors = (each.error(0 * like + 1 / len(like), counters) for each in splitters)
-    return functools.reduce(jnp.maximum, errors)
 
 
 def _accepted(error: Any, solver: Any) -> Any:
@@ -89,9 +67,7 @@ def _mixed(stepper: MixtureStepper) -> Any:
 
 
 _ERRORS: dict[type, Any] = {
-    QuantumStepper: _dense,
-    LargeStepper: _sparse,
-    VaryingStepper: _sparse,
+    QuantumStepper: _quantum,
     ClassicalStepper: lambda stepper: stepper.step_error,
     MixtureStepper: _mixed,
     HybridStepper: lambda x: jnp.maximum(x.step_error, x.systems.map(_largest).max()),

@@ -15,7 +15,7 @@ from qhtjax.engine.tilted.sampler import Sampler
 from qhtjax.inference.preparation import plan_all, schedule_for
 from qhtjax.models.edges import edge_status
 from qhtjax.models.gaussian.model import GaussianModel
-from qhtjax.models.interface import AbstractModel, Clock, check_testable
+from qhtjax.models.interface import LIKELIHOODS, AbstractModel, Clock, check_testable
 from qhtjax.status import python_integer, worst
 from qhtjax.tracing import held
 
@@ -65,7 +65,9 @@ def plan_sampler(
     check_key(key)
     count, clock = python_integer(trajectories, "trajectories"), Clock.covering(duration, dt)
     schedule = schedule_for(clock, default_spacing(int(clock.bins)))
-    steppers, status = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
+    steppers, status = plan_all(
+        [h0, h1], clock, solver=solver, throw=throw, draws=True, purpose=LIKELIHOODS
+    )
     status = worst(status, edge_status((h0, h1), clock))
     return sampler_of(h0, steppers, schedule, count, progress), status
 

@@ -6,13 +6,12 @@ import equinox as eqx
 import jax
 import numpy as np
 
+from qhtjax.linear.sparse import dagger, dense
 from qhtjax.models.adaptive.controllers import FiniteStateController
 from qhtjax.models.adaptive.detector import Adaptive, plain_detectors
 from qhtjax.models.detectors import Counter
 from qhtjax.models.modulated import terms
 from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.solvers.coordinates import dagger
-from qhtjax.solvers.formats import dense
 from qhtjax.tracing import array_module, full_precision, is_concrete
 
 

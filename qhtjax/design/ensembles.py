@@ -16,9 +16,9 @@ from jax import Array
 from qhtjax.design.channels import Channels, cycle, input_precision
 from qhtjax.design.search import Edges, Frame, Solutions, descend, random_kets
 from qhtjax.engine.noise import check_key
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.adaptive.detector import Adaptive
 from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.solvers.coordinates import dagger
 from qhtjax.status import python_integer
 from qhtjax.tracing import is_concrete, now
 

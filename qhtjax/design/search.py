@@ -13,7 +13,7 @@ import optimistix as optx
 from jax import Array
 
 from qhtjax.design.channels import Channels
-from qhtjax.solvers.coordinates import dagger
+from qhtjax.linear.sparse import dagger
 from qhtjax.tracing import compiled
 
 _EMPTY = 1e-14  # a weight in the steady state that is only rounding

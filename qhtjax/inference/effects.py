@@ -14,12 +14,10 @@ from qhtjax.engine.backward import Backward, Held
 from qhtjax.engine.batch import Recorded, Results, Wanted, run_batch
 from qhtjax.engine.loop import LogSum, Schedule, Track
 from qhtjax.inference.replay import Run, plan_run
-from qhtjax.models.density_form import DensityForm
-from qhtjax.models.interface import AbstractModel
+from qhtjax.models.interface import AbstractModel, check_models
 from qhtjax.models.linear_form import AbstractLinearForm, Space
 from qhtjax.models.modulated import as_array
 from qhtjax.models.quantum.equation import INPUT_TOLERANCE, is_hermitian
-from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.records.record import Record
 from qhtjax.solvers.coordinates import NO_WEIGHT
 from qhtjax.status import Status, enforce, flag
@@ -29,13 +27,14 @@ from qhtjax.tracing import array_module, compiled, is_concrete
 def plan_linear(
     model: AbstractModel, record: Record, solver: Any, throw: bool
 ) -> tuple[Run, AbstractLinearForm]:
-    run = plan_run([model], record, solver=solver, throw=throw)
+    check_models(model)
+    run = plan_run([model.as_linear()], record, solver=solver, throw=throw)
     form = linear_form(run.steppers[0])
     return run._replace(steppers=(form.stepper,)), form
 
 
 def linear_form(stepper: Any) -> AbstractLinearForm:
-    form = DensityForm(stepper) if isinstance(stepper, QuantumStepper) else stepper.linear_form()
+    form = stepper.linear_form()
     if form is None:
         raise ValueError(
             "This filter has no linear step to run backwards, as a `DetectedModel` or a diffrax "

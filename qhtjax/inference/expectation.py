@@ -1,5 +1,6 @@
 """Means over simulated trajectories, with derivatives that are right through clicks."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -17,10 +18,10 @@ from qhtjax.engine.noise import check_key, check_trajectories
 from qhtjax.engine.resampling import without_derivative
 from qhtjax.inference.jumps import first_jump, reads
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
-from qhtjax.inference.reports import drawn_record, readout_of
+from qhtjax.inference.reports import drawn_record, if_any, readout_of
 from qhtjax.inference.scoring import needs_drawers, plan_drawers
 from qhtjax.inference.simulation import Simulation
-from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, check_models
+from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, Purpose, check_models
 from qhtjax.models.lifted import Lifted
 from qhtjax.status import Status, conclude, worst
 from qhtjax.tracing import array_module, as_numbers, compiled, deferred, held, is_concrete
@@ -105,11 +106,15 @@ def expectation(
     confidence = check_confidence(confidence)
     count = check_trajectories(trajectories, least=2)
     clock = Clock.covering(duration, dt)
-    steppers, planned = plan_all([model], clock, solver=solver, throw=throw, alone=count)
+    plan = functools.partial(plan_all, [model], clock, solver=solver, throw=throw, draws=True)
+    purpose = Purpose(if_any(observables), count)  # most functions that get these read no state
+    steppers, planned = plan(purpose=purpose)
     saves = schedule_for(clock, save_every)
     example = _example(model, steppers[0], readout_of(steppers[0], observables), saves)
     summand = Lifted.of(_on_parts(function, model, clock, saves, steppers[0].dtype), example)
     used = _Parts(*map(any, _by_part(example, reads(summand.jaxpr))))
+    if purpose.observables is not None and (used.states or used.final_state):
+        steppers, planned = plan(purpose=(purpose := Purpose(None, count)))
     if not continuous:
         summand, steppers = _guard_jumps(summand, example, steppers)
     schedule = saves if used.states or used.expectations else schedule_for(clock, None)
@@ -126,7 +131,9 @@ def expectation(
         return Ensemble(steppers, wanted, _OnTile(summand, example), key, root_dt, schedule, size)
 
     def with_drawer(model: AbstractModel, *inputs: Any) -> Ensemble:
-        filters, drawers = plan_drawers([model], clock, solver)
+        filters, drawers = plan_drawers(
+            [model], clock, solver, purpose if is_concrete(purpose) else Purpose()
+        )
         return ensemble(filters + drawers, *inputs)
 
     inputs = summand, key, observables

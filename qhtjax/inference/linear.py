@@ -17,7 +17,7 @@ from qhtjax.models.gaussian.system import (
     start_status,
     system_status,
 )
-from qhtjax.models.modulated import pin_functions
+from qhtjax.models.modulated import lift_functions
 from qhtjax.solvers.doubling import Riccati
 from qhtjax.status import enforce, worst
 from qhtjax.tracing import array_module, compiled, float64_if, is_concrete, is_staging, real_dtype
@@ -40,7 +40,7 @@ def process_of(model: Any, caller: str) -> Process:
             f"`{caller}` needs a `qht.GaussianModel`, not {type(model).__name__}. For other "
             "models, use `qht.filter` and `qht.error_probabilities`."
         )
-    return Process(pin_functions(model.system), *model.initial_state())
+    return Process(lift_functions(model.system), *model.initial_state())
 
 
 def in_natural_units(process: Process, time: Any, dtype: Any) -> tuple[Process, Any]:

@@ -14,7 +14,7 @@ from qhtjax.engine.batch import Results
 from qhtjax.engine.chunks import progress_bar
 from qhtjax.engine.loop import LogSum, Track
 from qhtjax.inference.replay import check_record, replay
-from qhtjax.models.interface import MOST_BINS, AbstractModel, Clock, controllers_status
+from qhtjax.models.interface import LIKELIHOODS, MOST_BINS, AbstractModel, Clock, controllers_status
 from qhtjax.records.record import Record
 from qhtjax.status import Status, conclude, enforce, flag, worst
 from qhtjax.tracing import is_concrete
@@ -150,7 +150,15 @@ def replay_pieces(
 ) -> tuple[Results, Any]:
     """`replay`, which for likelihoods alone also takes consecutive pieces, one at a time."""
     if isinstance(record, Record | str) or hasattr(record, "shape") or not np.iterable(record):
-        return replay(models, record, solver=solver, throw=throw, progress=progress, **saving)  # type: ignore[arg-type]
+        return replay(
+            models,
+            record,
+            solver=solver,
+            throw=throw,
+            progress=progress,
+            purpose=LIKELIHOODS,
+            **saving,
+        )  # type: ignore[arg-type]
     if saving:
         raise ValueError("Pieces give only the final ln Λ. To follow it, use `qht.stream`.")
     bins = 0

@@ -8,7 +8,7 @@ import numpy as np
 
 from qhtjax.engine.loop import Schedule, Steppers
 from qhtjax.engine.memory import check_bytes
-from qhtjax.models.interface import AbstractModel, Clock, controllers_status
+from qhtjax.models.interface import AbstractModel, Clock, Purpose, controllers_status
 from qhtjax.status import enforce, python_integer, worst
 from qhtjax.tracing import is_concrete
 
@@ -22,22 +22,16 @@ def plan_all(
     dtype: Any = np.float32,
     max_counts: int | None = None,
     draws: bool = False,
-    alone: int | None = None,
-    kets: bool = False,
+    purpose: Purpose | None = None,
 ) -> tuple[Steppers, Any]:
-    """Steppers that share a precision and a limit on counts, and their worst `Status`.
-
-    `alone` is the number of trajectories of one model, if it absorbs only what it draws.
-    For `kets`, see `AbstractModel.plan_alone`.
-    """
+    """Steppers that share a precision and a limit on counts, and their worst `Status`."""
     dtype = jax.dtypes.canonicalize_dtype(np.result_type(dtype, *(m.dtype for m in models)))
 
     def plan(model: AbstractModel, max_counts: int | None) -> Any:
-        if alone is not None:
-            return model.plan_alone(
-                clock, solver=solver, dtype=dtype, trajectories=alone, kets=kets
-            )
-        return model.plan(clock, solver=solver, dtype=dtype, max_counts=max_counts, draws=draws)
+        options = {"solver": solver, "dtype": dtype, "max_counts": max_counts, "draws": draws}
+        return (
+            model.plan_for(purpose, clock, **options) if purpose else model.plan(clock, **options)
+        )
 
     steppers = [plan(model, max_counts) for model in models]
     most = max(stepper.max_counts for stepper in steppers)

@@ -15,7 +15,14 @@ from qhtjax.engine.stretches import run_in_stretches
 from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
 from qhtjax.models.gaps.model import Interrupted
 from qhtjax.models.gaps.stepper import ENDED, GAP, SEEN
-from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, check_models, describe
+from qhtjax.models.interface import (
+    AbstractModel,
+    AbstractStepper,
+    Clock,
+    Purpose,
+    check_models,
+    describe,
+)
 from qhtjax.records.record import Record
 from qhtjax.records.tags import TimeTags
 from qhtjax.status import Status, enforce, flag, worst
@@ -60,6 +67,7 @@ def plan_run(
     draws: bool = False,
     partial: bool = False,
     after_gaps: bool = False,
+    purpose: Purpose | None = None,
 ) -> Run:
     """Plan `models` for `record`.
 
@@ -89,6 +97,7 @@ def plan_run(
         dtype=np.float32 if record.increments is None else real_dtype(record.increments),
         max_counts=_table_size(totals, record.channels[1]),
         draws=draws,
+        purpose=purpose,
     )
     excess = Status.TOO_MANY_COUNTS if record.outcomes is None else Status.BAD_OUTCOME
     status = worst(status, planned, flag(excess, totals > steppers[0].max_counts))
@@ -119,10 +128,18 @@ def replay(
     resume: Track | None = None,
     after_gaps: bool = False,
     progress: bool = True,
+    purpose: Purpose | None = None,
 ) -> tuple[Results, Any]:
     """Results with the record's batch shape, whose status is not yet enforced, and their times."""
     run = plan_run(
-        models, record, solver=solver, throw=throw, clock=clock, partial=True, after_gaps=after_gaps
+        models,
+        record,
+        solver=solver,
+        throw=throw,
+        clock=clock,
+        partial=True,
+        after_gaps=after_gaps,
+        purpose=purpose or Purpose(),
     )
     schedule, wanted = schedule_for(run.clock, save_every), want(run.steppers[0])
     results = run.unflatten(run.forward(schedule, wanted, resume=resume, progress=progress))

@@ -31,6 +31,7 @@ def riccati(model: GaussianModel, times: Any) -> Array:
     if not times.size or jnp.iscomplexobj(times):
         raise ValueError("`times` must hold at least one real number.")
     with linear.best_precision([model], process, times) as precision:
+        process = linear.process_of(model, "riccati")  # with its functions in that precision
         xp, dtype = array_module(times), precision.working
         times = xp.asarray(times, dtype)
         valid = xp.isfinite(times) & (times >= 0)

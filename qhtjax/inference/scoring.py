@@ -10,7 +10,7 @@ from qhtjax.engine.histograms import DirectRecords
 from qhtjax.engine.loop import Schedule, Steppers
 from qhtjax.inference.preparation import plan_all
 from qhtjax.models.edges import darkened, nudged
-from qhtjax.models.interface import AbstractModel, Clock
+from qhtjax.models.interface import LIKELIHOODS, AbstractModel, Clock, Purpose
 from qhtjax.tracing import deferred, held, is_concrete
 
 
@@ -20,11 +20,13 @@ def needs_drawers(models: Sequence[AbstractModel], steppers: Steppers) -> bool:
 
 
 def plan_drawers(
-    models: Sequence[AbstractModel], clock: Clock, solver: Any
+    models: Sequence[AbstractModel], clock: Clock, solver: Any, purpose: Purpose = LIKELIHOODS
 ) -> tuple[Steppers, Steppers]:
     """For each model, the filter to differentiate, and another that draws its records."""
     changed = [change(model, clock) for change in (nudged, darkened) for model in models]
-    planned = plan_all(changed, clock, solver=solver, throw=False, draws=True)[0]
+    planned = plan_all(
+        changed, clock, solver=solver, throw=False, draws=True, purpose=purpose._replace(alone=0)
+    )[0]
     return planned[: len(models)], held(planned[len(models) :])
 
 
@@ -49,7 +51,7 @@ def direct_records(
         # Only the models' own steppers know that a forbidden click makes ln Λ infinite.
         if (most := drawers[0].max_counts) > judges[0].max_counts:
             options: dict[str, Any] = {"solver": solver, "throw": False, "max_counts": most}
-            judges = held(plan_all(models, clock, draws=True, **options)[0])
+            judges = held(plan_all(models, clock, draws=True, purpose=LIKELIHOODS, **options)[0])
         return DirectRecords(filters, judges, drawers, key, schedule, count)
 
     if needs_drawers(models, steppers):

@@ -19,7 +19,7 @@ from qhtjax.inference.preparation import edge_times, plan_all, schedule_for
 from qhtjax.inference.replay import Run
 from qhtjax.inference.reports import drawn_record, readout_of
 from qhtjax.models.counting import check_counting
-from qhtjax.models.interface import AbstractModel, Clock, check_models
+from qhtjax.models.interface import AbstractModel, Clock, Purpose, check_models
 from qhtjax.records.record import Record
 from qhtjax.records.tags import TimeTags
 from qhtjax.status import conclude, enforce, python_integer, worst
@@ -113,7 +113,7 @@ def simulate(
         check_hidden(model)
     clock = Clock.covering(duration, dt, start)
     (stepper,), planned = plan_all(
-        [model], clock, solver=solver, throw=throw, alone=count, kets=kets
+        [model], clock, solver=solver, throw=throw, draws=True, purpose=Purpose(None, count, kets)
     )
 
     readout = readout_of(stepper, observables)

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import dense
 from qhtjax.models.classical.functions import as_observables as chain_observables
 from qhtjax.models.classical.guard import CUTOFF_WEIGHT
 from qhtjax.models.classical.markov import MarkovModel
@@ -19,7 +20,6 @@ from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.models.quantum.stepper import Readout, as_observables
 from qhtjax.solvers.clicks.flow import ClickFlow
 from qhtjax.solvers.coordinates import functional, to_coordinates, to_matrix
-from qhtjax.solvers.formats import dense
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, compiled, complex_dtype, is_concrete, run_once
 

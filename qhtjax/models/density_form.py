@@ -5,7 +5,6 @@ from typing import Any
 from jax import Array
 
 from qhtjax.models.linear_form import AbstractLinearForm, Space
-from qhtjax.models.quantum.stepper import QuantumStepper, State
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.solvers.rows import Rows
@@ -14,10 +13,10 @@ _FEW = 3  # levels, which leave nothing to review
 
 
 class DensityForm(AbstractLinearForm):
-    stepper: QuantumStepper
+    stepper: Any
     space: Space
 
-    def __init__(self, stepper: QuantumStepper) -> None:
+    def __init__(self, stepper: Any) -> None:
         dimension = stepper.structure.dimension
         self.stepper = stepper
         self.space = Space((), dimension, stepper.unrolled, stepper.basis)
@@ -29,11 +28,11 @@ class DensityForm(AbstractLinearForm):
     def step(self, shared: Any, vectors: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         return (self.stepper.maps or shared).absorb(vectors, outcome)
 
-    def pack(self, state: State) -> tuple[Array, Array | None]:
+    def pack(self, state: Any) -> tuple[Array, Array | None]:
         return rows.stack(state.vector), None if state.depths is None else rows.stack(state.depths)
 
-    def unpack(self, vectors: Rows) -> State:
-        return State(vectors, None, None)
+    def unpack(self, vectors: Rows) -> Any:
+        return self.stepper.start(1)._replace(vector=vectors, visited=None, hold=None, leaked=None)
 
     @property
     def reviewed(self) -> bool:

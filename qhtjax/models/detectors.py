@@ -16,7 +16,7 @@ from qhtjax.models.modulated import (
     as_array,
     as_coefficient,
     as_operator,
-    as_sparse,
+    stored_sparsely,
 )
 from qhtjax.status import Status, enforce, flag
 from qhtjax.tracing import array_module, is_concrete
@@ -40,7 +40,7 @@ def _setting(value: Any, name: str, status: Callable[[Any], Any]) -> Any:
 def _jump(operator: Any) -> Any:
     """An operator or, for a Gaussian model, the vector l of `L = l·x`."""
     name = "A detector's operator"
-    if (sparse := as_sparse(operator)) is not None:
+    if (sparse := stored_sparsely(operator)) is not None:
         return sparse
     if not isinstance(operator, AbstractOperatorSum) and not callable(operator):
         operator = as_array(operator, name)

@@ -85,6 +85,23 @@ class Clock(eqx.Module):
         return self.start + ((self.first + bin).astype(self.dt.dtype) + fraction) * self.dt
 
 
+class Purpose(NamedTuple):
+    """What a run is for, so that its plan can leave out what that does not need.
+
+    Attributes:
+        observables: All that is read of its states besides likelihoods; `None` for everything.
+        alone: The number of its trajectories, if they absorb only the bins that they draw.
+        kets: Whether results must hold kets.
+    """
+
+    observables: Sequence[Any] | None = None
+    alone: int = 0
+    kets: bool = False
+
+
+LIKELIHOODS = Purpose(observables=())
+
+
 class NoiseShape(NamedTuple):
     """How many random numbers a stepper uses in a bin. Those that it ignores cost nothing."""
 
@@ -274,16 +291,15 @@ class AbstractModel(eqx.Module):
             draws: Whether it will also draw bins.
         """
 
-    def plan_alone(
-        self, clock: Clock, *, solver: Any, dtype: Any, trajectories: int, kets: bool = False
-    ) -> AbstractStepper:
-        """`plan` for so many `trajectories`, which absorb only the bins that they draw.
-
-        With `kets`, results must hold kets.
-        """
-        if kets:
+    def plan_for(self, purpose: Purpose, clock: Clock, **options: Any) -> AbstractStepper:
+        """`plan`, for a run that needs no more than its `purpose`, and no `linear_form`."""
+        if purpose.kets:
             raise ValueError("`kets` needs a `qht.QuantumModel` without adaptive detectors.")
-        return self.plan(clock, solver=solver, dtype=dtype, max_counts=None, draws=True)
+        return self.plan(clock, **options)
+
+    def as_linear(self) -> Self:
+        """The same model, in the form whose stepper has a `linear_form` if any does."""
+        return self
 
 
 def check_models(*models: Any) -> tuple[int, int]:

@@ -10,10 +10,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import dagger
 from qhtjax.solvers import coordinates, rows
 from qhtjax.solvers.bin_map import Outcome
 from qhtjax.solvers.classes import Classes
-from qhtjax.solvers.coordinates import dagger, to_coordinates, to_matrix
+from qhtjax.solvers.coordinates import to_coordinates, to_matrix
 from qhtjax.solvers.pulses import Pulses
 from qhtjax.solvers.rows import Rows
 from qhtjax.tracing import complex_dtype

@@ -10,10 +10,10 @@ import numpy as np
 import scipy.sparse
 from jax import Array
 
-from qhtjax.models.lifted import Lifted, fingerprint
-from qhtjax.solvers.formats import dense, from_column_bands, from_scipy
-from qhtjax.solvers.sparse import AbstractOperator
-from qhtjax.tracing import as_inexact, complex_dtype, is_concrete
+from qhtjax.linear.sparse import Operator, Sparse, dense, times
+from qhtjax.models.lifted import Lifted
+from qhtjax.models.matrices import AbstractMatrix, from_column_bands, from_scipy
+from qhtjax.tracing import array_module, as_inexact, complex_dtype, is_concrete
 
 _ONE = np.ones(())
 _ALWAYS_DENSE = 16  # levels
@@ -28,9 +28,9 @@ def as_array(value: Any, name: str) -> Any:
     return as_inexact(value, name)
 
 
-def as_sparse(value: Any) -> AbstractOperator | None:
+def stored_sparsely(value: Any) -> AbstractMatrix | None:
     """A large square matrix that SciPy, QuTiP or dynamiqs keeps sparse; else `None`."""
-    if isinstance(value, AbstractOperator):
+    if isinstance(value, AbstractMatrix):
         return value
     shape: Any = getattr(value, "shape", ())
     if len(shape) != 2 or shape[0] != shape[1] or shape[0] <= _ALWAYS_DENSE:
@@ -44,8 +44,8 @@ def as_sparse(value: Any) -> AbstractOperator | None:
 
 
 def as_matrix(value: Any, name: str) -> Any:
-    """A square array or, for large sparse input, an `AbstractOperator`."""
-    if (sparse := as_sparse(value)) is not None:
+    """A square array or, for large sparse input, an `AbstractMatrix`."""
+    if (sparse := stored_sparsely(value)) is not None:
         return sparse
     nested = isinstance(value, list) and any(hasattr(part, "full") for part in value)
     if nested or (callable(value) and not hasattr(value, "full")):
@@ -88,47 +88,28 @@ def as_coefficient(value: Any, name: str, *, real: bool = False) -> Any:
 
 def sample(coefficient: Any, time: Any, bin: Any, dtype: Any) -> Array:
     """The value of a coefficient at `time`, which lies in `bin`."""
+    return _value(coefficient, time, bin).astype(dtype)
+
+
+def _value(coefficient: Any, time: Any, bin: Any) -> Any:
     if callable(coefficient):
-        coefficient = coefficient(time)
-    elif coefficient.ndim:
-        if bin is None:
-            raise ValueError("diffrax has no bins: give coefficients as functions of time.")
-        coefficient = jnp.asarray(coefficient)[jnp.minimum(bin, len(coefficient) - 1)]
-    return jnp.asarray(coefficient).astype(dtype)
+        return jnp.asarray(coefficient(time))
+    if not coefficient.ndim:
+        return array_module(coefficient).asarray(coefficient)
+    if bin is None:
+        raise ValueError("diffrax has no bins: give coefficients as functions of time.")
+    return jnp.asarray(coefficient)[jnp.minimum(bin, len(coefficient) - 1)]
 
 
-class Pinned(eqx.Module):
-    """A Python function of time, with the present values of what it closes over.
+def lift_functions(tree: Any) -> Any:
+    """`tree` with each function of time `Lifted`, with the values that it reads now."""
 
-    Compiled code is cached by the function's identity. Without the `fingerprint`, a function that
-    reads a global variable would keep its first value.
-    """
-
-    function: Callable
-    fingerprint: Any = eqx.field(static=True)
-
-    def __call__(self, time: Any) -> Any:
-        return self.function(time)
-
-
-class AbstractComposite(eqx.Module):
-    """A function of time that is made of `values`, some of which are functions of time."""
-
-
-def pin_functions(tree: Any) -> Any:
-    """`tree` with each plain function of time `Pinned` as it is now, or `Lifted` if traced."""
-
-    def pin(node: Any) -> Any:
-        if isinstance(node, AbstractComposite):
-            return eqx.tree_at(lambda each: each.values, node, replace_fn=pin_functions)
-        if not callable(node) or not jax.tree_util.all_leaves([node]):
+    def lift(node: Any) -> Any:
+        if not callable(node) or isinstance(node, Lifted):
             return node
-        lifted = Lifted.of(lambda time: jnp.asarray(node(time)), 0.0)
-        if not is_concrete(lifted):
-            return lifted
-        return Pinned(node, fingerprint(lifted.jaxpr, lifted.values))
+        return Lifted.of(lambda time: jnp.asarray(node(time)), 0.0)
 
-    return jax.tree.map(pin, tree, is_leaf=callable)
+    return jax.tree.map(lift, tree, is_leaf=callable)
 
 
 class AbstractOperatorSum(eqx.Module):
@@ -217,10 +198,22 @@ def map_matrices(function: Callable[[Any], Any], operator: Any) -> Any:
     return OperatorSum(tuple(Term(t.coefficient, function(t.operator)) for t in terms(operator)))
 
 
-def evaluate(operator: Any, time: Any, bin: Any, dtype: Any) -> Array:
-    """The complex matrix of `operator` at `time`, which lies in `bin`."""
-    dtype = complex_dtype(dtype)
-    return sum(
-        sample(term.coefficient, time, bin, dtype) * jnp.asarray(dense(term.operator)).astype(dtype)
-        for term in terms(operator)
-    )  # type: ignore[return-value]
+def evaluate(operator: Any, time: Any, bin: Any, dtype: Any) -> Operator:
+    """The complex matrix of `operator` at `time`, which lies in `bin`. `Sparse` ones stay so."""
+
+    def cast(matrix: Any) -> Operator:
+        if not isinstance(matrix, Sparse):
+            matrix = array_module(matrix).asarray(dense(matrix))
+        return matrix.astype(complex_dtype(dtype))
+
+    if not isinstance(operator, AbstractOperatorSum):
+        return cast(operator)
+    parts = [times(_value(x.coefficient, time, bin), cast(x.operator)) for x in terms(operator)]
+    return sum(parts[1:], parts[0])
+
+
+def is_known(value: Any, expected: float) -> bool:
+    """Whether a coefficient is concretely `expected` at all times."""
+    return (
+        not callable(value) and is_concrete(value) and bool((np.asarray(value) == expected).all())
+    )

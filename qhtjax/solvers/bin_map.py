@@ -12,6 +12,7 @@ from jax import Array
 
 from qhtjax.solvers.coordinates import trace
 from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.states import AbstractStates
 
 T = TypeVar("T")
 
@@ -27,7 +28,8 @@ class Noise(NamedTuple):
     """The random numbers of one bin: for each draw, one value for each lane.
 
     Current k uses normal k. Uniform 0 draws the counts, uniform 1 the order of the stages, and
-    uniform 2 + k a strong current. With sub-steps, each draw has a leading axis over them.
+    uniform 2 + k a strong current. Counters that take turns have further ones.
+    With sub-steps, each draw has a leading axis over them.
     """
 
     normals: Rows
@@ -43,16 +45,29 @@ class Structure:
         nilpotency: For each current, the first power of its operator that is zero, or 0.
         detectors: For each current, the number of the detector that gives it.
         max_counts: The most counts, summed over counters, that one bin may hold.
-        tabulate: Whether maps are `(d², d²)` matrices. If not, operators act on the state.
+        tabulate: Whether evolutions are multiplied out. If not, operators act on the state.
+        labels: For each current that is measured by its eigenvalues, which of them each level has.
+        degrees: For each current, that of its Kraus operator as a series, or 0 if it takes none.
+        clashes: For each current and then each counter, those of the `Generator.flow`'s jumps that
+            may not commute with its operator or with the adjoint. `None` stands for all.
+        commuting: Whether the order of the detectors of currents is known not to matter.
     """
 
-    dimension: int
+    states: AbstractStates
     diagonal: tuple[bool, ...]
     nilpotency: tuple[int, ...]
     detectors: tuple[int, ...]
     counters: int
     max_counts: int
     tabulate: bool
+    labels: tuple[tuple[int, ...] | None, ...] = ()
+    degrees: tuple[int, ...] = ()
+    clashes: tuple[tuple[int, ...], ...] | None = None
+    commuting: bool = False
+
+    @property
+    def dimension(self) -> int:
+        return self.states.dimension
 
     @property
     def currents(self) -> int:
@@ -99,6 +114,11 @@ class AbstractBinMap(eqx.Module):
     def pruned(self) -> Self:
         """The same concrete map, without the work that its values make needless."""
         return self
+
+    @property
+    def keeps_range(self) -> bool:
+        """Whether `absorb` takes a state of any weight, and leaves one of about 1."""
+        return False
 
     @property
     def elementwise(self) -> bool:

@@ -9,19 +9,18 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import jax
-import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from qhtjax.solvers import rows
+from qhtjax.linear.sparse import Operator, dagger, diagonal, norm, times
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
 from qhtjax.solvers.classical.emission import Emission
 from qhtjax.solvers.classical.offset import Offset, common_offsets, offsets_status
-from qhtjax.solvers.coordinates import dagger
-from qhtjax.solvers.generator import Generator, amplitude_of, weighted
-from qhtjax.solvers.near_identity import norm
+from qhtjax.solvers.generator import Generator, amplitude_of
 from qhtjax.solvers.rows import Rows
+from qhtjax.solvers.states import AbstractStates
 from qhtjax.status import Status
+from qhtjax.tracing import array_module, held
 
 LEAST_CENTRE = 2.0  # in the units of one bin; less costs no digits
 
@@ -35,19 +34,19 @@ class Centring(NamedTuple):
     def centres(self, generator: Generator) -> dict[str, Array]:
         """The c of each such operator, or 0 where it is small or the operator is as wide."""
 
-        def centre(operator: Array) -> Array:
-            mean = jnp.diagonal(operator).mean()
-            spread = norm(operator - mean * generator.identity)
-            return jnp.where(abs(mean) > LEAST_CENTRE + spread, mean, 0)
+        def centre(operators: Operator) -> Array:
+            means = diagonal(operators).mean(-1)
+            spreads = norm(operators - times(means, generator.identity))
+            return array_module(means).where(abs(means) > LEAST_CENTRE + spreads, means, 0)
 
         kinds = (kind for kind, needed in zip(self._fields, self, strict=True) if needed)
-        return {x: jax.vmap(centre)(jax.lax.stop_gradient(getattr(generator, x))) for x in kinds}
+        return {kind: centre(held(getattr(generator, kind))) for kind in kinds}
 
     def apply(self, generator: Generator, middle: Generator | None = None) -> Generator:
         """`generator` less the centres of `middle`, an instant of the same bin, or less its own."""
         for kind, centres in self.centres(middle or generator).items():
-            rest = getattr(generator, kind) - weighted(centres, generator.identity[None])
-            push = 0.5j * weighted(centres.conj(), rest).sum(0)
+            rest = getattr(generator, kind) - times(centres, generator.identity)
+            push = times(centres.conj(), rest).sum(0) * 0.5j
             changed = {kind: rest, "hamiltonian": generator.hamiltonian + (push + dagger(push))}
             generator = dataclasses.replace(generator, **changed)
         return generator
@@ -70,7 +69,7 @@ class Centring(NamedTuple):
 
     def status(self, generator: Generator) -> Any:
         if not self.currents:
-            return Status.OK
+            return np.int32(Status.OK)
         return offsets_status(shared_offsets(self._offsets(generator)[None]))
 
 
@@ -96,6 +95,9 @@ class Shifted(AbstractBinMap):
 
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         return self._moved(self.step.draw(state, noise), 1)
+
+    def weight(self, state: Rows) -> Array:
+        return self.step.weight(state)
 
     def begin_block(self, state: Rows) -> Rows:
         return self.step.begin_block(state)
@@ -131,7 +133,9 @@ class Centred(Offset):
         return Centred(self.step.pruned(), self.offsets)
 
 
-def absorb_scaled(step: Any, state: Rows, outcome: Outcome, scale: Array) -> tuple[Rows, Array]:
+def absorb_scaled(
+    step: Any, states: AbstractStates, state: Rows, outcome: Outcome, scale: Array
+) -> tuple[Rows, Array]:
     """`step.absorb`, with `scale` added to its log before that grows too large to keep it."""
     if not isinstance(step, Centred):
         state, log = step.absorb(state, outcome)
@@ -139,4 +143,4 @@ def absorb_scaled(step: Any, state: Rows, outcome: Outcome, scale: Array) -> tup
     centred = step.centred(outcome)
     state, log = step.step.absorb(state, centred)
     factor, log = step.restore(scale + log, centred)
-    return rows.scale(state, factor), log
+    return states.scaled(state, factor), log

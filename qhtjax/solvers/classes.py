@@ -1,7 +1,7 @@
 """Sorting levels into classes that reach each other, and finding which classes feed which."""
 
 import graphlib
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import equinox as eqx
@@ -10,6 +10,7 @@ import numpy as np
 import scipy.sparse
 from scipy.sparse.csgraph import connected_components
 
+from qhtjax.linear.sparse import Sparse
 from qhtjax.tracing import array_module, full_precision, is_concrete
 
 MOST_LINKED = 64  # classes that feed or are fed; more are merged with their neighbours
@@ -66,36 +67,34 @@ class Classes(eqx.Module):
         return xp.asarray(padded | np.eye(self.count, dtype=bool))[self.labels][:, self.labels]
 
 
-def find_classes(links: Any) -> Classes | None:
-    """The classes of the boolean matrix `links[to, from]`; `None` if there is known to be one."""
-    size, concrete = len(links), is_concrete(links)
-    if size > (_FEW if concrete else MOST_LINKED):
-        return _on_host(
-            lambda links: (np.stack(np.nonzero(links)), _NO_EDGES), size, MOST_KNOWN, links
-        )
-    return _classes(closure(np.asarray(links) if concrete else links), None, size)
+def edges(links: Any) -> tuple[np.ndarray, np.ndarray, Any]:
+    """The rows, columns and values of an array, or of a `Sparse` with only real parts."""
+    if isinstance(links, Sparse):
+        return links.layout.entries.rows, links.layout.entries.columns, links.values
+    return *np.indices(links.shape).reshape(2, -1), links.ravel()  # type: ignore[return-value]
 
 
-def find_sparse_classes(
-    size: int,
-    hamiltonians: Sequence,
-    jumps: Sequence,
-    lapsing: Sequence = (),
-    most: int = MOST_LINKED,
-) -> Classes | None:
-    """`find_classes` for operators that are given as rows, columns and whether each is not 0.
+def as_matrix(links: Any) -> Any:
+    if not isinstance(links, Sparse):
+        return links
+    return Sparse(links.values.astype(np.float32), links.layout).toarray().real != 0
 
-    Those that are `lapsing` link nothing, but the classes that they could link come first.
+
+def find_classes(links: Any, lapsing: Any = None, most: int = MOST_KNOWN) -> Classes | None:
+    """The communicating classes of the booleans `links[to, from]`; `None` if there is known to be one.
+
+    Links that are only `lapsing` link nothing, but the classes that they could link come first.
     """
+    size, concrete = len(links), is_concrete(links)
+    if size <= (_FEW if concrete else MOST_LINKED):
+        links = as_matrix(links)
+        return _classes(closure(np.asarray(links) if concrete else links), None, size)
 
-    def graph(*kinds: Sequence) -> tuple[np.ndarray, np.ndarray]:
-        driven, jumped, lapsed = ([np.stack([i[on], j[on]]) for i, j, on in each] for each in kinds)
-        # L†L links the columns that share a row. A further node for that row joins them.
-        shared = [x + np.array([[k * size], [0]]) for k, x in enumerate(jumped, 1)]
-        edges = [_NO_EDGES, *driven, *jumped, *shared, *(x[::-1] for x in shared)]
-        return np.hstack(edges), np.hstack([_NO_EDGES, *lapsed])
+    def graph(*both: Any) -> list[np.ndarray]:
+        found = (None if each is None else edges(each) for each in both)
+        return [_NO_EDGES if x is None else np.stack(x[:2])[:, x[2]] for x in found]
 
-    return _on_host(graph, size, most, hamiltonians, jumps, lapsing)
+    return _on_host(graph, size, most, links, lapsing)
 
 
 def _classes(reaches: Any, labels: Any, count: int) -> Classes | None:

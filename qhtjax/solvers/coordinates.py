@@ -21,10 +21,6 @@ LARGEST_EXPONENT = 20.0  # caps the factor on a component that is exactly zero
 NO_WEIGHT = -1e30  # a log-weight that stands for zero
 
 
-def dagger(operator: Any) -> Any:
-    return operator.conj().swapaxes(-1, -2)
-
-
 def to_coordinates(matrix: Any) -> Any:
     """`(..., d, d)` Hermitian matrices to `(..., d²)` coordinates."""
     xp = array_module(matrix)
@@ -66,14 +62,14 @@ def trace(state: Rows) -> Array:
     return rows.total(populations(state))
 
 
-def rescale_exactly(state: Rows) -> tuple[Rows, Array]:
+def rescale_exactly(state: Rows, weight: Array | None = None) -> tuple[Rows, Array]:
     """Bring the trace near 1 by a power of two, and return the log of the factor taken out.
 
     This costs no logarithm and adds no rounding error. It divides, because XLA stores a quotient
     where it would repeat a product for each user. `state` must be stored in memory or normalised:
     see `once` for what could happen to a trace that is recomputed.
     """
-    power = rows.leading_power(trace(state) * math.sqrt(2))
+    power = rows.leading_power((trace(state) if weight is None else weight) * math.sqrt(2))
     scaled = each(jnp.divide, state, rows.across(power, state))
     return scaled, rows.log_of_power(rows.binary_exponent(power), power.dtype)
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import equinox as eqx
 import jax
@@ -12,13 +11,13 @@ import scipy.special
 from jax import Array
 
 from qhtjax.solvers import rows
-from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.coordinates import populations, to_coordinates, to_matrix
-from qhtjax.solvers.generator import Flow
+from qhtjax.solvers.bin_map import Noise, Outcome, Structure
+from qhtjax.solvers.coordinates import populations
+from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Matrix, Rows
-from qhtjax.solvers.series import Powers, Series, expand, raised, rank
-from qhtjax.solvers.stages import AbstractStage, Taylor
+from qhtjax.solvers.series import Powers, Series, expand, rank
+from qhtjax.solvers.stages import AbstractStage
 from qhtjax.tracing import forbid_derivative, once, tuned_for_cpu
 
 NEGLIGIBLE = 1e-10  # a chance of more counts in one bin that is below the noise's resolution
@@ -55,7 +54,7 @@ def count_limit(
     if not asked and draws and clicks is not None:
         limit = max(limit, likely_counts(clicks))
     elif not asked and (draws or given is None):
-        budget = 256 if tabulate else 8
+        budget = 256 if tabulate else MOST_DIRECT_COUNTS + 1
         fitting = (n for n in range(2, 33) if math.comb(n + counters, n) <= budget)
         limit = max(limit, 2, *fitting)
     if not tabulate and limit > MOST_DIRECT_COUNTS:
@@ -166,12 +165,18 @@ def _among_the_first(series: Series, index: Array, vectors: Array) -> Array:
     return chosen
 
 
-def tabulated_counts(quiet: Flow, clicks: list[Flow], max_counts: int) -> AbstractStage:
-    """The stage for `clicks`, between which the state follows `quiet`."""
-    powers = count_powers(len(clicks), max_counts)
-    powers.check_size(len(quiet.drift) ** 4, "Use a smaller `dt`, so that bins hold fewer counts.")
-    series = expand(quiet.matrix, [click.matrix for click in clicks], powers)
-    return counts_stage(series, count_weights(series), max_counts)
+def count_series(generator: Generator, structure: Structure) -> Series:
+    """The maps for each pattern of counts in a step."""
+    powers, states = count_powers(structure.counters, structure.max_counts), structure.states
+    powers.check_size(states.size**2, "Use a smaller `dt`, so that bins hold fewer counts.")
+    quiet = states.matrix(generator.flow(currents=False, clicks=False))
+    return expand(quiet, list(map(states.matrix, generator.clicks)), powers)
+
+
+def tabulated_counts(generator: Generator, structure: Structure) -> AbstractStage:
+    series = count_series(generator, structure)
+    weights = count_weights(series, structure.states.populations)
+    return counts_stage(series, weights, structure.max_counts)
 
 
 def counts_stage(series: Series, weights: Array, max_counts: int) -> AbstractStage:
@@ -182,71 +187,3 @@ def counts_stage(series: Series, weights: Array, max_counts: int) -> AbstractSta
     maps = Matrix(series.entries[0], series.keep), *map(Matrix, series.entries[1:])
     log_scales = rows.log_of_power(series.exponents, tails.dtype)
     return FewCountsStage(maps, log_scales, Matrix(tails), max_counts)
-
-
-class DirectCountsStage(AbstractStage):
-    """For systems too large for a table: evolve one state for each possible count.
-
-    State n is held times `n!/rate^n`, where `rate` bounds the click rate, to keep it in range.
-
-    Attributes:
-        slices: Whether the step is steep, and `quiet` and `clicks` for each slice; see `ramps`.
-    """
-
-    quiet: Flow
-    clicks: list[Flow]
-    taylor: Taylor
-    max_counts: int = eqx.field(static=True)
-    slices: tuple[Array, Flow, list[Flow]] | None = None
-
-    @property
-    def _powers(self) -> Powers:
-        return count_powers(len(self.clicks), self.max_counts)
-
-    def _evolve(self, state: Rows) -> tuple[Array, Array]:
-        """The `(lanes, counts, d, d)` states, and the `(counts,)` logs of their scales."""
-        exponents, dtype = self._powers.exponents, self.quiet.weights.dtype
-        norms = jax.lax.stop_gradient(jnp.stack([click.norm for click in self.clicks]))
-        rates = jnp.where(norms > 0, norms, 1)
-
-        def advance(states: Array, flows: tuple[Flow, list[Flow]]) -> tuple[Array, None]:
-            def change(states: Array) -> Array:
-                result = jax.vmap(flows[0])(states)
-                for k, click in enumerate(flows[1]):
-                    factor = (exponents[:, k].astype(dtype) / rates[k]).astype(states.dtype)
-                    result += factor[:, None, None] * raised(self._powers, k, states, click)
-                return result
-
-            return self.taylor.evolve(change, states), None
-
-        def whole(states: Array) -> Array:
-            return advance(states, (self.quiet, self.clicks))[0]
-
-        def evolve(matrix: Any) -> Array:
-            start = jnp.zeros((len(exponents), *matrix.shape), matrix.dtype).at[0].set(matrix)
-            if (slices := self.slices) is None:
-                return whole(start)
-            in_turn = jax.checkpoint(lambda x: jax.lax.scan(advance, x, slices[1:])[0])
-            return jax.lax.cond(slices[0], in_turn, whole, start)
-
-        log_factorials = scipy.special.gammaln(exponents + 1).sum(1).astype(dtype)
-        log_scales = exponents.astype(dtype) @ jnp.log(rates) - log_factorials
-        return jax.vmap(evolve)(to_matrix(rows.stack(state).T)), log_scales
-
-    def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
-        states, log_scales = self._evolve(state)
-        index = rank(outcome.counts, self.max_counts)
-        chosen = to_coordinates(states[jnp.arange(len(index)), index])
-        return rows.unstack(chosen.T, state), log_scales[index]
-
-    def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
-        states, log_scales = self._evolve(state)
-        weights = jnp.trace(states, axis1=2, axis2=3).real.T * jnp.exp(log_scales)[:, None]
-        counts = draw_counts(
-            tail_sums(weights), noise.uniforms[0], len(self.clicks), self.max_counts
-        )
-        return outcome._replace(counts=counts)
-
-    @property
-    def footprint(self) -> int:
-        return 4 * math.comb(len(self.clicks) + self.max_counts, self.max_counts)

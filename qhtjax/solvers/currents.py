@@ -10,12 +10,12 @@ a normal L, where S = 1, and of second order for any other. The two currents of 
 detector share one M, with sums over both in the exponents.
 
 Only `exp(uL)` depends on the outcome. The three stages here compute it for a diagonal L, for a
-nilpotent L, and for any L. They agree to rounding.
+small nilpotent L, and for any dense L; `kraus` has those for sparse ones. They agree to rounding.
 """
 
 import dataclasses
 from operator import itemgetter
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
@@ -23,44 +23,32 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import Operator, dagger, dense, diagonal, norm
 from qhtjax.solvers import coordinates, rows
 from qhtjax.solvers.bin_map import Noise, Outcome, Structure
-from qhtjax.solvers.coordinates import dagger, functional, populations, relative_weights
+from qhtjax.solvers.coordinates import functional, populations, relative_weights
+from qhtjax.solvers.drawing import has_strong_spectrum, is_strong, matched_normal, with_currents
 from qhtjax.solvers.generator import back_action
+from qhtjax.solvers.kraus import series_stage
 from qhtjax.solvers.near_identity import (
     NearIdentity,
     exponential,
     halvings,
     inverse_root,
-    norm,
     repeat,
     taylor_change,
     taylor_order,
 )
 from qhtjax.solvers.rows import Matrix, Rows, across, down, each
-from qhtjax.solvers.stages import FULL_REACH, TAYLOR_REACH, AbstractStage, ConjugationStage, Taylor
-from qhtjax.tracing import apart, once, sqrt
+from qhtjax.solvers.stages import FULL_REACH, AbstractStage, ConjugationStage
+from qhtjax.solvers.states import AbstractStates
+from qhtjax.tracing import apart, held, once
 
-_STRONG = 0.4  # the squared range of a normal operator's signal above which a bin is not Gaussian
 _JUMP_TERMS = 40  # of exp(ρ ↦ LρL†), whose terms are all positive
 _MOST_SQUARINGS = 40
+_MILD = 2.0  # the largest norm of u𝒞 for which `_series` serves
 _SMALL = 4  # levels
 _MANY_LANES = 64
-
-
-def is_strong(operator: Array) -> Array:
-    """Whether `operator` is normal and its outcome is a visible mixture of Gaussians."""
-    operator = jax.lax.stop_gradient(operator)
-    commutator = operator @ dagger(operator) - dagger(operator) @ operator
-    normal = norm(commutator) <= 32 * jnp.finfo(operator.dtype).eps * norm(operator) ** 2
-    signal = operator + dagger(operator)
-    centred = signal - jnp.diagonal(signal).mean() * jnp.eye(len(signal), dtype=signal.dtype)
-    return once(normal & is_resolved(norm(centred), norm(operator)))
-
-
-def is_resolved(spread: Array, size: Array) -> Array:
-    """`is_strong` for a normal operator of norm `size`, whose centred signal has norm `spread`."""
-    return ((2 * spread) ** 2 > _STRONG) | (size > 2)
 
 
 def _moments(operator: Array, effect: Array) -> Matrix:
@@ -69,84 +57,132 @@ def _moments(operator: Array, effect: Array) -> Matrix:
     return Matrix(functional(jnp.stack([effect, lift(effect), lift(lift(effect))])))
 
 
-def matched_normal(moments: Rows, normal: Array) -> Array:
-    """A Gaussian outcome with the bin's own mean and variance: second order, and smooth."""
-    inverse = 1 / moments[0]
-    mean = rows.component(moments, 1) * inverse
-    variance = 1 + rows.component(moments, 2) * inverse - mean * mean
-    return mean + sqrt(jnp.maximum(variance, 1e-2)) * normal
-
-
 class Mixture(eqx.Module):
     """The exact outcome of a normal operator: an eigenvalue of its signal, plus noise."""
 
     active: Array  # 1.0 where the measurement is strong, else 0.0
     signals: Array
-    lower: Matrix  # sums the weights of the smaller signals
+    lower: Matrix | None  # for a few signals, sums the weights of the smaller ones
 
     @classmethod
     def of(cls, signals: Array, active: Array) -> "Mixture":
-        lower = signals[None, :] < signals[:, None]
-        return cls(active.astype(signals.dtype)[None], signals, Matrix(lower.astype(signals.dtype)))
+        lower = None
+        if len(signals) <= _SMALL:
+            lower = Matrix((signals[None, :] < signals[:, None]).astype(signals.dtype))
+        return cls(active.astype(signals.dtype)[None], signals, lower)
+
+    def _below(self, weights: Rows) -> Rows:
+        if self.lower is not None:
+            return self.lower(weights)
+        order = jnp.argsort(self.signals)
+        sums = jnp.pad(jnp.cumsum(weights[order], 0), ((1, 0), (0, 0)))
+        return sums[jnp.argsort(order)]
 
     def draw(self, weights: Rows, noise: Noise, channel: int, otherwise: Array) -> Array:
+        if self.lower is not None:
+            return jnp.where(self.active[0] > 0, self._exact(weights, noise, channel), otherwise)
+        return jax.lax.cond(
+            self.active[0] > 0, lambda: self._exact(weights, noise, channel), lambda: otherwise
+        )
+
+    def _exact(self, weights: Rows, noise: Noise, channel: int) -> Array:
         level = across(noise.uniforms[2 + channel] * rows.total(weights), weights)
         reached = each(
             lambda weight, below, level, signal: jnp.where(
                 once((weight > 0) & (below < level)), signal, -jnp.inf
             ),
             weights,
-            self.lower(weights),
+            self._below(weights),
             level,
             down(self.signals, weights),
         )
-        exact = rows.largest(reached) + noise.normals[channel]
-        return jnp.where(self.active[0] > 0, exact, otherwise)
+        return rows.largest(reached) + noise.normals[channel]
 
     @property
     def needed(self) -> bool:
         return bool(np.asarray(self.active).any())
 
 
-def _with_current(outcome: Outcome, channel: int, value: Array) -> Outcome:
-    currents = outcome.currents
-    return outcome._replace(currents=(*currents[:channel], value, *currents[channel + 1 :]))
-
-
 class DiagonalStage(AbstractStage):
-    """All of M(u), for an operator whose eigenvalues are `real + i·imaginary`."""
+    """All of M(u), for an operator whose eigenvalues are `real + i·imaginary`.
+
+    Attributes:
+        moments: As `_moments`, on the populations of the eigenvalues.
+        labels: Which eigenvalue each level has. With them the stage also normalises.
+    """
 
     real: Array
     imaginary: Array | None
     moments: Matrix
     mixture: Mixture | None
     channel: int = eqx.field(static=True)
+    states: AbstractStates = eqx.field(static=True)
+    labels: tuple[int, ...] | None = eqx.field(static=True, default=None)
+
+    @classmethod
+    def of(
+        cls, values: Array, channel: int, structure: Structure, strong: Array
+    ) -> "DiagonalStage":
+        labels = structure.labels[channel] if structure.labels else None
+        values = values if labels is None else values[np.unique(labels, return_index=True)[1]]
+        signals = 2 * values.real
+        moments = Matrix(jnp.stack([jnp.ones_like(signals), signals, signals**2]))
+        imaginary = values.imag if jnp.iscomplexobj(values) else None
+        mixture = Mixture.of(signals, strong)
+        return cls(values.real, imaginary, moments, mixture, channel, structure.states, labels)
+
+    def _populations(self, state: Rows) -> Rows:
+        found = self.states.populations(state, self.labels)
+        return tuple(found) if self.labels and len(found) <= _SMALL else found
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
-        masses = populations(state)
+        masses = self._populations(state)
         real, current = down(self.real, masses), across(outcome.currents[self.channel], masses)
         exponents = each(lambda u, real: real * (u - real), current, real)
         sizes, shift = relative_weights(exponents, masses)
+        if self.labels:
+            weight = held(rows.total(each(lambda x, size: x * size * size, masses, sizes)))
+            factor = jax.lax.rsqrt(jnp.where(weight > 0, weight, 1))
+            sizes, shift = rows.scale(sizes, factor), shift - jnp.log(factor)
         phases = None
         if self.imaginary is not None:
             imaginary = down(self.imaginary, masses)
             phases = each(lambda u, re, im: im * (u - re), current, real, imaginary)
-        return coordinates.conjugate_by_diagonal(state, sizes, phases), 2 * shift
+        return self.states.by_diagonal(state, self.labels, sizes, phases), 2 * shift
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
-        value = matched_normal(self.moments(state), noise.normals[self.channel])
+        masses = self._populations(state)
+        value = matched_normal(self.moments(masses), noise.normals[self.channel])
         if self.mixture is not None:
-            value = self.mixture.draw(populations(state), noise, self.channel, value)
-        return _with_current(outcome, self.channel, value)
+            value = self.mixture.draw(masses, noise, self.channel, value)
+        return with_currents(outcome, self.channel, value)
 
     def pruned(self) -> "DiagonalStage":
-        imaginary = self.imaginary if np.asarray(self.imaginary).any() else None
+        turns = self.imaginary is not None and np.asarray(self.imaginary).any()
         mixture = self.mixture if self.mixture is not None and self.mixture.needed else None
-        return DiagonalStage(self.real, imaginary, self.moments.pruned(), mixture, self.channel)
+        imaginary = self.imaginary if turns else None
+        return dataclasses.replace(
+            self, imaginary=imaginary, moments=self.moments.pruned(), mixture=mixture
+        )
+
+    @property
+    def reach(self) -> int:
+        return 0 if self.labels else FULL_REACH
 
     @property
     def elementwise(self) -> bool:
-        return True
+        return not self.labels
+
+
+class RotationStage(AbstractStage):
+    """A change of basis by a dense, unitary `matrix`."""
+
+    reach: ClassVar[int] = 0
+    matrix: Array
+    states: AbstractStates = eqx.field(static=True)
+
+    def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, None]:
+        return self.states.transformed(state, self.matrix), None
 
 
 class NilpotentStage(AbstractStage):
@@ -174,7 +210,7 @@ class NilpotentStage(AbstractStage):
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
         value = matched_normal(self.moments(state), noise.normals[self.channel])
-        return _with_current(outcome, self.channel, value)
+        return with_currents(outcome, self.channel, value)
 
     def pruned(self) -> "NilpotentStage":
         pruned = self.back_action.pruned(), self.moments.pruned()
@@ -222,7 +258,7 @@ class GeneralStage(AbstractStage):
         if self.series is None:
             vectors, log = self._exponentiate(vectors, current)
         else:
-            mild = 2 * norm(self.operator) * jnp.abs(current).max() <= TAYLOR_REACH
+            mild = 2 * norm(self.operator) * jnp.abs(current).max() <= _MILD
             if self.strong is not None:
                 mild &= self.strong.mixture.active[0] == 0
             routes = GeneralStage._expand, GeneralStage._exponentiate
@@ -256,7 +292,7 @@ class GeneralStage(AbstractStage):
             basis = self.strong.eigenvectors
             weights = populations(coordinates.act(lambda x: dagger(basis) @ x @ basis, state))
             value = self.strong.mixture.draw(weights, noise, self.channel, value)
-        return _with_current(outcome, self.channel, value)
+        return with_currents(outcome, self.channel, value)
 
     def pruned(self) -> "GeneralStage":
         strong = self.strong if self.strong is not None and self.strong.mixture.needed else None
@@ -329,20 +365,32 @@ def fixed_factors(operators: Array) -> tuple[NearIdentity, NearIdentity, list[Ar
     return decay @ inverse_root(decay @ total @ decay), decay @ centring, effects
 
 
-def measure(measured: Array, channels: range, structure: Structure) -> list[AbstractStage]:
+def measure(
+    measured: Operator, channels: range, structure: Structure, bases: tuple = ()
+) -> list[AbstractStage]:
     """The stages of one detector, in the order in which they act.
 
     Its `channels` select operators from `measured` that are multiples of each other.
     """
-    operators = measured[channels.start : channels.stop]
-    if structure.diagonal[channels.start]:
-        return [_diagonal(jnp.diagonal(x), k) for x, k in zip(operators, channels, strict=True)]
-
+    operators, states = measured[channels.start : channels.stop], structure.states
+    basis = bases[channels.start] if bases else None
+    if structure.diagonal[channels.start] or basis is not None:
+        values = [_eigenvalues(x, basis) for x in operators]
+        stages: list[AbstractStage] = [
+            DiagonalStage.of(x, k, structure, has_strong_spectrum(x))
+            for x, k in zip(values, channels, strict=True)
+        ]
+        if basis is None:
+            return stages
+        return [RotationStage(dagger(basis), states), *stages, RotationStage(basis, states)]
+    if structure.degrees and structure.degrees[channels.start]:
+        return [series_stage(operators, channels, structure.degrees[channels.start], states)]
+    operators = jnp.asarray(dense(operators))
     nilpotency = structure.nilpotency[channels.start]
-    strong = jnp.array(False) if nilpotency else jax.vmap(is_strong)(operators).any()
+    strong = jnp.array(False) if nilpotency else is_strong(operators).any()
     weak = jnp.where(strong, 0, operators)
     before, after, effects = fixed_factors(weak)
-    stages: list[AbstractStage] = [ConjugationStage(before)]
+    stages = [ConjugationStage(before)]
     for index, channel in enumerate(channels):
         matrix, moments = operators[index], _moments(weak[index], effects[index])
         degree = 2 * (nilpotency - 1)
@@ -361,15 +409,16 @@ def _series(matrix: Array) -> Array:
     def times(term: Array, power: Array) -> tuple[Array, Array]:
         return (matrix @ term / power,) * 2
 
-    powers = 1 + np.arange(Taylor.covering(TAYLOR_REACH, matrix.dtype).order, dtype=matrix.dtype)
+    powers = 1 + np.arange(14 if matrix.dtype == np.float32 else 24, dtype=matrix.dtype)
     terms = jax.lax.scan(times, jnp.eye(len(matrix), dtype=matrix.dtype), powers)[1]
     return terms.reshape(-1, len(matrix))
 
 
-def _diagonal(values: Array, channel: int) -> DiagonalStage:
-    moments = _moments(jnp.diag(values), jnp.eye(len(values), dtype=values.dtype))
-    mixture = Mixture.of(2 * values.real, is_strong(jnp.diag(values)))
-    return DiagonalStage(values.real, values.imag, moments, mixture, channel)
+def _eigenvalues(operator: Operator, basis: Array | None) -> Array:
+    if basis is None:
+        return jnp.asarray(diagonal(operator))
+    basis = jnp.asarray(basis).astype(operator.dtype)
+    return (basis.conj() * (operator @ basis)).sum(0)
 
 
 def _strong(matrix: Array, active: Array) -> Strong:

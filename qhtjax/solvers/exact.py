@@ -24,7 +24,6 @@ from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.series import Powers, expand, rank
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
-from qhtjax.solvers.stages import Taylor
 from qhtjax.solvers.survey import Survey
 from qhtjax.status import Status, flag, python_integer, worst
 
@@ -85,7 +84,7 @@ class ExactMap(AbstractBinSolver):
         generator, order = bin.step(), self.order or _TRACED_ORDER
         if not structure.currents:
             counts = sliced_counts(slices_of(bin), structure) if bin.sliced else None
-            return split(generator, structure, Taylor(1, 0), counts=counts)
+            return split(generator, structure, counts=counts)
         hermite = Powers(((structure.currents, order),))
         counted = ((structure.counters, structure.max_counts),) if structure.counters else ()
         powers, size = Powers(counted + hermite.groups), structure.dimension**2

@@ -8,9 +8,20 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.solvers.coordinates import dagger, superoperator
-from qhtjax.solvers.near_identity import norm
-from qhtjax.tracing import array_module, is_concrete
+from qhtjax.linear.exponential import Size
+from qhtjax.linear.sparse import (
+    Operator,
+    absolute_sums,
+    concatenate,
+    dagger,
+    diagonal,
+    identity_like,
+    norm,
+    stack,
+    times,
+)
+from qhtjax.solvers.coordinates import superoperator
+from qhtjax.tracing import array_module, held, is_concrete
 
 _NO_DERIVATIVE = (
     "A current's amplitude is √η, so its derivative at an `efficiency` of 0 is infinite. Keep that "
@@ -33,27 +44,22 @@ def amplitude_of(efficiency: Any) -> Any:
     return xp.where(efficiency == 0, 0, xp.sqrt(xp.where(efficiency == 0, 1, efficiency)))
 
 
-def weighted(weights: Array, operators: Array) -> Array:
-    """Each of a stack of operators times its weight."""
-    return weights.astype(operators.dtype)[:, None, None] * operators
-
-
 class Flow(eqx.Module):
     """The map `ρ ↦ Gρ + ρG† + Σ weight·JρJ†`, whose exponential is completely positive."""
 
-    drift: Array
-    jumps: Array
+    drift: Operator
+    jumps: Operator
     weights: Array
 
     def __call__(self, state: Array) -> Array:
         """The rate of change of one Hermitian matrix."""
         half = self.drift @ state
-        jumped = weighted(self.weights, self.jumps) @ state @ dagger(self.jumps)
+        jumped = times(self.weights, self.jumps) @ state @ dagger(self.jumps)
         return half + dagger(half) + jumped.sum(0)
 
-    def adjoint(self, operator: Array) -> Array:
+    def adjoint(self, operator: Operator) -> Operator:
         """The rate of change of any operator in the Heisenberg picture."""
-        jumped = dagger(self.jumps) @ operator @ weighted(self.weights, self.jumps)
+        jumped = dagger(self.jumps) @ operator @ times(self.weights, self.jumps)
         return dagger(self.drift) @ operator + operator @ self.drift + jumped.sum(0)
 
     def times(self, factor: float) -> "Flow":
@@ -63,6 +69,17 @@ class Flow(eqx.Module):
     def norm(self) -> Array:
         return 2 * norm(self.drift) + (self.weights * norm(self.jumps) ** 2).sum()
 
+    def size(self, kets: bool) -> Size:
+        """From Gershgorin's discs around the diagonal of the drift."""
+        centres, xp = held(diagonal(self.drift)), array_module(self)
+        radii = xp.maximum(sum(absolute_sums(self.drift)) / 2 - abs(centres), 0)
+        highest, lowest = (centres.imag + radii).max(), (centres.imag - radii).min()
+        decay = abs(centres.real).max()
+        if kets:
+            return Size(xp.maximum(highest, -lowest) + decay, xp.maximum(highest, -lowest))
+        jumps = (held(self.weights) * norm(self.jumps) ** 2).sum()
+        return Size(highest - lowest + 2 * decay + jumps, highest - lowest)
+
     @property
     def matrix(self) -> Array:
         return superoperator(self, len(self.drift), self.weights.dtype)
@@ -71,18 +88,19 @@ class Flow(eqx.Module):
 class Generator(eqx.Module):
     """A Hamiltonian, unobserved dissipators, and the operators behind currents and counters.
 
-    Operators are stacked along a first axis, and each setting has one entry for each operator.
+    Operators are stacked along a first axis, and each setting has one entry for each operator. The
+    stacks are all arrays or all `Sparse`.
     """
 
-    hamiltonian: Array
-    dissipators: Array
-    currents: Array
+    hamiltonian: Operator
+    dissipators: Operator
+    currents: Operator
     current_efficiencies: Array
-    counters: Array
+    counters: Operator
     counter_efficiencies: Array
     dark_rates: Array
     local_oscillators: Array
-    displaced: Array  # L + α, summed before any scaling so that a nulled signal is exactly zero
+    displaced: Operator  # L + α, summed before any scaling so that a nulled signal is exactly zero
 
     @property
     def dimension(self) -> int:
@@ -94,56 +112,63 @@ class Generator(eqx.Module):
         return self.dark_rates.dtype
 
     @property
-    def identity(self) -> Array:
-        return jnp.eye(self.dimension, dtype=self.hamiltonian.dtype)
+    def identity(self) -> Operator:
+        return identity_like(self.counters)
 
     def per_step(self, step: Any) -> "Generator":
         """The same equation with `step` as its unit of time."""
-        step = jnp.asarray(step, self.dtype)
-        time, root = (x.astype(self.hamiltonian.dtype) for x in (step, jnp.sqrt(step)))
+        xp = array_module(step)
+        step = xp.asarray(step, self.dtype)
+        root = xp.sqrt(step)
         return Generator(
-            self.hamiltonian * time,
-            self.dissipators * root,
-            self.currents * root,
+            times(step, self.hamiltonian),
+            times(root, self.dissipators),
+            times(root, self.currents),
             self.current_efficiencies,
-            self.counters * root,
+            times(root, self.counters),
             self.counter_efficiencies,
             self.dark_rates * step,
-            self.local_oscillators * root,
-            self.displaced * root,
+            self.local_oscillators * root.astype(self.local_oscillators.dtype),
+            times(root, self.displaced),
         )
 
     @property
-    def measured(self) -> Array:
+    def measured(self) -> Operator:
         """`√η L` for each current."""
-        return weighted(amplitude_of(self.current_efficiencies), self.currents)
+        return times(amplitude_of(self.current_efficiencies), self.currents)
 
     def flow(self, *, currents: bool = True, clicks: bool = True) -> Flow:
         """The Lindbladian, less the observed share of the currents or less the clicks."""
-        jumps = jnp.concatenate([self.dissipators, self.currents, self.counters])
-        whole = [
-            jnp.ones(len(x), self.dtype) for x in (self.dissipators, self.currents, self.counters)
-        ]
+        stacks, xp = [self.dissipators, self.currents, self.counters], array_module(self)
+        jumps, whole = concatenate(stacks), [np.ones(len(x), self.dtype) for x in stacks]
         if not currents:
             whole[1] = 1 - self.current_efficiencies
-        weights = jnp.concatenate(whole)
-        centred = self.hamiltonian - self.identity * jnp.diagonal(self.hamiltonian).mean()
-        drift = -1j * centred - (dagger(jumps) @ weighted(weights, jumps)).sum(0) / 2
-        if not clicks:
+        weights = xp.concatenate(whole)
+        centred, layout = self.hamiltonian, getattr(self.hamiltonian, "layout", None)
+        if layout is None or layout.has_diagonal:
+            centred = centred - times(diagonal(centred).real.mean(), identity_like(centred))
+        drift = centred * -1j - (dagger(jumps) @ times(weights, jumps)).sum(0) / 2
+        if not clicks and len(self.counters):
             # What is left of D[L] without η(L + α)ρ(L + α)†, with nothing to cancel at η = 1.
             efficiency, amplitude = self.counter_efficiencies, self.local_oscillators
             steady = efficiency * (amplitude.real**2 + amplitude.imag**2) + self.dark_rates
-            drift -= weighted(efficiency, weighted(amplitude.conj(), self.counters)).sum(0)
-            drift -= self.identity * steady.sum().astype(drift.dtype) / 2
-            weights = jnp.concatenate([*whole[:2], 1 - efficiency])
+            if self._is_displaced:
+                drift = drift - times(efficiency, times(amplitude.conj(), self.counters)).sum(0)
+            drift = drift - times(steady.sum() / 2, self.identity)
+            weights = xp.concatenate([*whole[:2], 1 - efficiency])
         return Flow(drift, jumps, weights)
+
+    @property
+    def _is_displaced(self) -> bool:
+        """False only if the local oscillators are known to be 0, and so have the real type."""
+        return np.iscomplexobj(self.local_oscillators)
 
     @property
     def clicks(self) -> list[Flow]:
         """`ρ ↦ η(L + α)ρ(L + α)† + dark_rate·ρ` for each counter."""
         return [
             Flow(
-                self.identity * self.dark_rates[k].astype(self.identity.dtype) / 2,
+                times(self.dark_rates[k] / 2, self.identity),
                 self.displaced[k : k + 1],
                 self.counter_efficiencies[k : k + 1],
             )
@@ -151,14 +176,12 @@ class Generator(eqx.Module):
         ]
 
     @property
-    def signals(self) -> Array:
+    def signals(self) -> Operator:
         """The observables whose means are the currents and then the click rates."""
         rates = [click.adjoint(self.identity)[None] for click in self.clicks]
-        return jnp.concatenate([self.measured + dagger(self.measured), *rates])
+        return concatenate([self.measured + dagger(self.measured), *rates])
 
 
-def back_action(operator: Array) -> Flow:
+def back_action(operator: Operator) -> Flow:
     """`ρ ↦ Lρ + ρL†`, which a current's outcome multiplies."""
-    return Flow(
-        operator, jnp.zeros((0, *operator.shape), operator.dtype), jnp.zeros(0, operator.real.dtype)
-    )
+    return Flow(operator, stack([], operator), np.zeros(0, np.finfo(operator.dtype).dtype))

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from qhtjax.solvers.coordinates import dagger
+from qhtjax.linear.sparse import dagger, norm
 from qhtjax.solvers.rows import Matrix, binary_exponent, power_of_two
 from qhtjax.tracing import bounded_loop, once
 
@@ -71,12 +71,6 @@ class NearIdentity(eqx.Module):
 
     def as_matrix(self) -> Matrix:
         return Matrix(self.entries, self.keep)
-
-
-def norm(matrix: Array) -> Array:
-    """A bound on the spectral norm, with no derivative."""
-    sizes = jnp.abs(jax.lax.stop_gradient(matrix))
-    return jnp.sqrt(sizes.sum(-1).max(-1)) * jnp.sqrt(sizes.sum(-2).max(-1))
 
 
 def taylor_order(dtype: Any) -> int:

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.solvers.classes import MOST_LINKED, Classes, closure, find_sparse_classes
+from qhtjax.solvers.classes import MOST_LINKED, Classes, as_matrix, closure, edges, find_classes
 from qhtjax.tracing import is_concrete
 
 
@@ -50,14 +50,16 @@ class Pulses(eqx.Module):
 
     @classmethod
     def of(cls, couplings: Any, links: Any, lasting: Any, ahead: int) -> "Pulses | None":
-        """From `couplings` between levels; `None` if there is no need."""
-        if not is_pulsed(links, lasting):
-            return None
+        """From `couplings` between levels, in an array up to `MOST_LINKED`; `None` if not needed."""
         if (size := len(links)) <= MOST_LINKED:
-            return cls(couplings, None, size, ahead)
-        indices = np.indices((size, size)).reshape(2, -1)
-        always, ever = ([(*indices, each.ravel())] for each in (lasting, links))
-        groups: Any = find_sparse_classes(size, always, (), ever)
+            pulsed = is_pulsed(as_matrix(links), as_matrix(lasting))
+            return cls(couplings, None, size, ahead) if pulsed else None
+        groups = find_classes(lasting, links, MOST_LINKED)
+        if groups is None or (
+            is_concrete(groups)
+            and _extent(groups) == _extent(find_classes(links, None, MOST_LINKED))
+        ):
+            return None
         grouped = _Grouped(couplings, groups.labels, len(groups.reaches))
         return cls(grouped, groups.labels, groups.count, ahead)
 
@@ -74,6 +76,11 @@ class Pulses(eqx.Module):
         return Classes(closure(is_on(largest)), self.labels, self.count), largest
 
 
+def _extent(classes: Classes | None) -> Any:
+    """Further links change this, if they change the classes."""
+    return classes and (classes.count, int((~classes.reaches).sum()))
+
+
 def classes_after(classes: Classes | Pulses | None, passed: Any) -> Any:
     """The `Classes` that are in force once so many bins have `passed`."""
     return classes.after(passed)[0] if isinstance(classes, Pulses) else classes
@@ -87,6 +94,6 @@ class _Grouped(eqx.Module):
     count: int = eqx.field(static=True)
 
     def __call__(self, bin: Array) -> Array:
-        each = self.couplings(bin)
-        none = jnp.zeros((self.count,) * 2, each.dtype)
-        return none.at[self.labels[:, None], self.labels[None]].max(each, mode="drop")
+        targets, sources, values = edges(self.couplings(bin))
+        labels, none = jnp.asarray(self.labels), jnp.zeros((self.count,) * 2, values.dtype)
+        return none.at[labels[targets], labels[sources]].max(values, mode="drop")

@@ -13,10 +13,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qhtjax.linear.sparse import diagonal
 from qhtjax.solvers.bin_map import Structure
-from qhtjax.solvers.counts import count_powers, count_weights, counts_stage
-from qhtjax.solvers.generator import Flow, Generator
-from qhtjax.solvers.series import Powers, Series, expand, product
+from qhtjax.solvers.counts import count_powers, count_series, count_weights, counts_stage
+from qhtjax.solvers.generator import Generator
+from qhtjax.solvers.series import Powers, Series, product
 from qhtjax.solvers.solver import Bin
 from qhtjax.solvers.stages import AbstractStage
 from qhtjax.tracing import once
@@ -30,7 +31,7 @@ def is_steep(early: Generator, late: Generator) -> Array:
     `early` and `late` lie about a twentieth of it from its ends.
     """
     first, last = (
-        jnp.append(x.local_oscillators, jnp.diagonal(x.displaced, axis1=1, axis2=2))
+        jnp.append(x.local_oscillators, diagonal(x.displaced).astype(x.local_oscillators.dtype))
         for x in jax.lax.stop_gradient((early, late))
     )
     return once((abs(last - first) > 0.09 * jnp.maximum(abs(first), abs(last))).any())
@@ -40,17 +41,6 @@ def slices_of(bin: Bin, index: Any = 0, steps: int = 1) -> Generator:
     """The equation in each slice of one of the `steps` of `bin`, along a first axis."""
     parts = index * SLICES + jnp.arange(float(SLICES))
     return jax.vmap(lambda part: bin.step(part, steps * SLICES))(parts)
-
-
-def count_flows(generator: Generator) -> tuple[Flow, list[Flow]]:
-    """What a stage for counts follows between clicks, and at the click of each counter."""
-    return generator.flow(currents=False, clicks=False), generator.clicks
-
-
-def direct_slices(slices: Generator) -> tuple[Array, Flow, list[Flow]]:
-    """`DirectCountsStage.slices`."""
-    ends = (jax.tree.map(itemgetter(k), slices) for k in (0, -1))
-    return is_steep(*ends), *jax.vmap(count_flows)(slices)
 
 
 def in_turn(powers: Powers, series_of: Callable[[Generator], Series], slices: Generator) -> Series:
@@ -64,9 +54,7 @@ def sliced_counts(slices: Generator, structure: Structure) -> AbstractStage:
     """The table for the counts in a step that has these `slices`."""
     powers = count_powers(structure.counters, structure.max_counts)
 
-    def series_of(generator: Generator) -> Series:
-        quiet, clicks = count_flows(generator)
-        return expand(quiet.matrix, [click.matrix for click in clicks], powers)
-
-    whole = in_turn(powers, series_of, slices)
-    return counts_stage(whole, count_weights(whole), structure.max_counts)
+    whole = in_turn(powers, lambda generator: count_series(generator, structure), slices)
+    return counts_stage(
+        whole, count_weights(whole, structure.states.populations), structure.max_counts
+    )

@@ -2,6 +2,7 @@
 
 import collections
 import dataclasses
+import math
 from typing import Any
 
 import equinox as eqx
@@ -10,12 +11,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import Operator, dense
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome, Structure
 from qhtjax.solvers.coordinates import bring_into_range, trace
 from qhtjax.solvers.currents import measure
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.stages import AbstractStage, Stages, run_stages, tabulate
+from qhtjax.solvers.states import DensityMatrices
 
 _FEWEST = 3  # detectors that are worth a loop
 
@@ -47,7 +50,9 @@ class RepeatedStage(AbstractStage):
                 lambda x: jnp.asarray(x)[detector], (self.stages, outcome, noise)
             )
             vectors, scale = bring_into_range(vectors, trace(vectors))
-            after, log, own = run_stages(stages, vectors, *given)
+            after, log, own = run_stages(
+                stages, DensityMatrices(math.isqrt(len(vectors))), vectors, *given
+            )
             return rows.conform(after, vectors), (scale + log, own)
 
         start = rows.unstack(rows.stack(state), state)
@@ -77,17 +82,24 @@ class RepeatedStage(AbstractStage):
         return max(stage.footprint for stage in self.stages)
 
 
-def measure_all(measured: Array, structure: Structure) -> list[list[AbstractStage]]:
+def measure_all(
+    measured: Operator, structure: Structure, bases: tuple
+) -> list[list[AbstractStage]]:
     """The stages of all detectors of currents, in groups that may act in any order."""
     detectors = structure.channels_by_detector
-    kinds = [
-        (len(x), structure.diagonal[x.start], structure.nilpotency[x.start]) for x in detectors
-    ]
+
+    def kind_of(channels: range) -> Any:
+        first = channels.start
+        if any(each and each[first] for each in (structure.labels, structure.degrees)):
+            return first  # its patterns are its own
+        return len(channels), structure.diagonal[first], structure.nilpotency[first]
+
+    kinds = list(map(kind_of, detectors))
     numbers = collections.Counter(kinds)
     groups = []
     for position, (channels, kind) in enumerate(zip(detectors, kinds, strict=True)):
         if numbers[kind] < _FEWEST:
-            groups.append(measure(measured, channels, structure))
+            groups.append(measure(measured, channels, structure, bases))
         elif kinds.index(kind) == position:
             alike = tuple(x for x, other in zip(detectors, kinds, strict=True) if other == kind)
             groups.append([_repeat(measured, alike, structure)])
@@ -97,11 +109,15 @@ def measure_all(measured: Array, structure: Structure) -> list[list[AbstractStag
 def _repeat(measured: Array, detectors: tuple[range, ...], structure: Structure) -> RepeatedStage:
     first = slice(detectors[0].start, detectors[0].stop)
     alone = dataclasses.replace(
-        structure, diagonal=structure.diagonal[first], nilpotency=structure.nilpotency[first]
+        structure,
+        diagonal=structure.diagonal[first],
+        nilpotency=structure.nilpotency[first],
+        labels=(),
+        degrees=(),
     )
 
     def stages(operators: Array) -> Stages:
         chain = measure(operators, range(len(operators)), alone)
         return tuple(tabulate(chain, {}) if structure.tabulate else chain)
 
-    return RepeatedStage.of(jax.vmap(stages)(measured[np.array(detectors)]), detectors)
+    return RepeatedStage.of(jax.vmap(stages)(dense(measured)[np.array(detectors)]), detectors)

@@ -21,6 +21,7 @@ import numpy as np
 from jax import Array
 
 Rows: TypeAlias = Any
+_MOST_UNROLLED = 64  # components
 
 
 def each(function: Callable[..., Array], first: Rows, *others: Rows) -> Rows:
@@ -163,5 +164,6 @@ class Matrix(eqx.Module):
         entries = np.stack([np.asarray(each.entries) for each in (self, *others)])
         used = (entries != 0).reshape(-1, *entries.shape[-2:]).any(0)
         pattern = tuple(tuple(np.flatnonzero(row).tolist()) for row in used)
+        pattern = pattern if used.shape[1] <= _MOST_UNROLLED else None  # type: ignore[assignment]
         keep = self.keep if self.keep is not None and np.asarray(self.keep).any() else None
         return Matrix(self.entries, keep, pattern)

@@ -15,7 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.solvers.near_identity import NearIdentity, halvings, norm, repeat, taylor_change
+from qhtjax.linear.sparse import norm
+from qhtjax.solvers.near_identity import NearIdentity, halvings, repeat, taylor_change
 from qhtjax.solvers.rows import Rows, binary_exponent, power_of_two
 from qhtjax.tracing import once
 
@@ -97,13 +98,17 @@ def _pairs(powers: Powers) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return _positions(powers, left), _positions(powers, right), _positions(powers, left + right)
 
 
+def lowered(powers: Powers, variable: int) -> np.ndarray:
+    """The position of each monomial over one factor of a variable, or its own if it has none."""
+    exponents = powers.exponents.copy()
+    exponents[exponents[:, variable] > 0, variable] -= 1
+    return _positions(powers, exponents)
+
+
 def raised(powers: Powers, variable: int, series: Array, act: Callable[[Array], Array]) -> Array:
     """The series `z_variable · act(series)`, whose first axis runs over the monomials."""
-    lowered = powers.exponents.copy()
-    present = lowered[:, variable] > 0
-    lowered[present, variable] -= 1
-    mask = present.reshape(-1, *[1] * (series.ndim - 1))
-    return jnp.where(mask, jax.vmap(act)(series[_positions(powers, lowered)]), 0)
+    mask = (powers.exponents[:, variable] > 0).reshape(-1, *[1] * (series.ndim - 1))
+    return jnp.where(mask, jax.vmap(act)(series[lowered(powers, variable)]), 0)
 
 
 class Series(NamedTuple):

@@ -1,6 +1,7 @@
 """The interface through which a model uses a solver."""
 
 import abc
+import math
 from collections.abc import Callable
 from typing import Any, Self
 
@@ -19,11 +20,13 @@ class Bin(eqx.Module):
 
     Attributes:
         sliced: Whether the counts of a step need finer slices. See `ramps`.
+        bases: For each current, one in which to measure its operator, or `None`.
     """
 
     at: Callable[[Any], Generator]
     varies: bool = eqx.field(static=True)
     sliced: bool = eqx.field(static=True, default=False)
+    bases: tuple = ()
 
     def step(self, index: Any = 0, steps: int = 1) -> Generator:
         """The equation in one of several `steps`, with that as its unit of time.
@@ -62,6 +65,11 @@ class AbstractBinSolver(eqx.Module):
     def steps(self) -> int:
         """The sub-steps in a bin, each of which draws noise of its own."""
         return 1
+
+    @property
+    def allowed_error(self) -> float:
+        """The largest `Survey.error` of splitting a bin, with the `Survey.variation`."""
+        return math.inf
 
     @property
     def slices(self) -> bool:

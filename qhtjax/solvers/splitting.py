@@ -11,23 +11,22 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qhtjax.linear import exponential
 from qhtjax.solvers.bin_map import AbstractBinMap, Outcome, Structure
 from qhtjax.solvers.chain import split
-from qhtjax.solvers.coordinates import to_matrix, trace
 from qhtjax.solvers.near_identity import LARGEST_NORM
 from qhtjax.solvers.ramps import slices_of
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
-from qhtjax.solvers.stages import TAYLOR_REACH, Taylor
+from qhtjax.solvers.states import DensityMatrices
 from qhtjax.solvers.substeps import Lattice, Substeps
-from qhtjax.solvers.survey import Survey, survey
+from qhtjax.solvers.survey import Survey, profile, survey
 from qhtjax.solvers.terms import Drift
 from qhtjax.status import Status, enforce, flag, python_integer, worst
 from qhtjax.tracing import full_precision
 
 _AUTOMATIC_COST = 250_000  # plain steps a bin, above which sub-steps must be asked for
-_MOST_EDGES = 2**22  # plain steps side by side, for one trajectory
+_MOST_NUMBERS = 2**26  # in the plain steps that one trajectory takes side by side
 _MOST_SUBSTEPS = 4096
-_MOST_TAYLOR_STEPS = 10_000
 
 
 class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
@@ -42,15 +41,15 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
         tolerance: The largest estimated relative error in a rate. It falls as `dt²`.
         max_counts: The most counts in one bin, over all counters. By default, what the record
             holds or the model can give.
-        taylor_steps: For systems too large to tabulate, the steps in which an exponential is
-            applied. By default, as many as are needed; under tracing, 1.
+        taylor_steps: For a classical process on a grid, the implicit steps in a bin. By default,
+            as many as are needed; under tracing, 1.
     """
 
     substeps: int | None = eqx.field(static=True, default=None, kw_only=True)
     tolerance: float = eqx.field(static=True, default=TOLERANCE, kw_only=True)
     max_counts: int | None = eqx.field(static=True, default=None, kw_only=True)
     taylor_steps: int | None = eqx.field(static=True, default=None, kw_only=True)
-    _taylor_order: int = eqx.field(static=True, default=0, kw_only=True, repr=False)
+    _taylor_order: int = eqx.field(static=True, default=0, kw_only=True, repr=False)  # saved
     _jump: int = eqx.field(static=True, default=2, kw_only=True, repr=False)
 
     term_structure: ClassVar = diffrax.MultiTerm[tuple[diffrax.ODETerm, diffrax.AbstractTerm]]
@@ -69,6 +68,10 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
         return self.substeps or 1
 
     @property
+    def allowed_error(self) -> float:
+        return self.tolerance * self.steps**2
+
+    @property
     def slices(self) -> bool:
         return True
 
@@ -81,21 +84,14 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
             steps = self.substeps or max(1, needed)
             jump = min(2, round(float(survey.jump) / math.sqrt(steps))) if steps > 1 else 0
         if steps > 1:
-            self._check_cost(_lattice(steps, jump, structure))
-        taylor = Taylor(1, 0)
-        if not structure.tabulate and survey is None:
-            taylor = Taylor.covering(math.inf, dtype, self.taylor_steps or 1)
-        elif not structure.tabulate and survey is not None:
-            size = _exponent_norm(float(survey.norm), steps, structure)
-            if size > _MOST_TAYLOR_STEPS * TAYLOR_REACH:
-                raise ValueError(Status.TOO_STIFF.message)
-            taylor = Taylor.covering(size, dtype, self.taylor_steps)
-        return dataclasses.replace(
-            self, substeps=steps, taylor_steps=taylor.steps, _taylor_order=taylor.order, _jump=jump
-        )
+            self._check_cost(_lattice(steps, jump, structure), structure.states.size)
+        return dataclasses.replace(self, substeps=steps, _jump=jump)
 
-    def _check_cost(self, lattice: Lattice) -> None:
-        fits = lattice.steps <= _MOST_SUBSTEPS and lattice.edges_a_step <= _MOST_EDGES
+    def _check_cost(self, lattice: Lattice, size: int) -> None:
+        fits = (
+            lattice.steps <= _MOST_SUBSTEPS
+            and lattice.edges_a_step * max(size, 16) <= _MOST_NUMBERS
+        )
         if fits and (self.substeps or lattice.cost <= _AUTOMATIC_COST):
             return
         insist = f" To pay for them, pass `solver=qht.Splitting(substeps={lattice.steps})`."
@@ -107,19 +103,18 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
 
     def status(self, survey: Survey, structure: Structure) -> Array:
         size = _exponent_norm(survey.norm, self.steps, structure)
-        reach = LARGEST_NORM if structure.tabulate else TAYLOR_REACH * (self.taylor_steps or 1)
-        coarse = survey.error + survey.variation > self.tolerance * self.steps**2
+        reach = LARGEST_NORM if structure.tabulate else exponential.LARGEST_NORM / 2
+        coarse = survey.error + survey.variation > self.allowed_error
         return worst(flag(Status.TOO_COARSE, coarse), flag(Status.TOO_STIFF, ~(size <= reach)))
 
     def build(
         self, bin: Bin, structure: Structure, link: Callable[..., AbstractBinMap] = split
     ) -> AbstractBinMap:
         """The map of `bin`, each of whose steps `link` makes as `split` does."""
-        taylor = Taylor(self.taylor_steps or 1, self._taylor_order)
 
         def step(index: Any) -> AbstractBinMap:
             slices = slices_of(bin, index, self.steps) if bin.sliced else None
-            return link(bin.step(index, self.steps), structure, taylor, slices=slices)
+            return link(bin.step(index, self.steps), structure, slices=slices, bases=bin.bases)
 
         if self.steps == 1:
             return step(0)
@@ -156,10 +151,13 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
 
         sources, dimension = equation.current_sources, math.isqrt(len(y0))
         general, small = (False,) * len(sources), dimension <= 6
-        structure = Structure(dimension, general, (0,) * len(sources), sources, 0, 0, small)
+        structure = Structure(
+            DensityMatrices(dimension), general, (0,) * len(sources), sources, 0, 0, small
+        )
         solver = self.resolve(None, structure, y0.dtype)
-        typical = None if small else to_matrix(y0 / trace(y0))
-        y0 = enforce(y0, solver.status(survey(at(0.5), typical), structure))
+        typical = None if small else structure.states.populations(y0[:, None])[:, 0]
+        found = survey(at(0.5)).judged(profile(at(0.5), structure), typical)
+        y0 = enforce(y0, solver.status(found, structure))
         outcome = Outcome(tuple((increments / jnp.sqrt(dt)).astype(y0.dtype)[:, None]), ())
         state, log = solver.build(Bin(at, varies=True), structure).absorb(y0[:, None], outcome)
         y1 = state[:, 0] * jnp.exp(log[0])

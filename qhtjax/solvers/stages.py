@@ -1,23 +1,26 @@
 """The links from which a bin's map is chained, and those that do not depend on the outcome."""
 
 import abc
-import math
+import dataclasses
+from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
+from qhtjax.linear.exponential import Size, evolve
 from qhtjax.solvers import rows
-from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.coordinates import act, bring_into_range, superoperator, trace
+from qhtjax.solvers.bin_map import Noise, Outcome, Structure
+from qhtjax.solvers.coordinates import act, superoperator
 from qhtjax.solvers.generator import Flow
-from qhtjax.solvers.near_identity import NearIdentity, exponential, taylor_change
+from qhtjax.solvers.near_identity import NearIdentity, exponential
 from qhtjax.solvers.rows import Matrix, Rows
+from qhtjax.solvers.states import AbstractStates
 from qhtjax.tracing import apart
 
-TAYLOR_REACH = 2.0  # the largest norm that one Taylor step covers
 FULL_REACH = 6  # factors of 1e6 that float32 holds
 
 
@@ -41,7 +44,7 @@ class AbstractStage(eqx.Module):
 
     @property
     def reach(self) -> int:
-        """By how many factors of 1e6 the worst outcome can move the trace."""
+        """By how many factors of 1e6 the worst outcome can move the trace. One that normalises has 0."""
         return FULL_REACH
 
     @property
@@ -57,14 +60,21 @@ Stages = tuple[AbstractStage, ...]
 
 
 def run_stages(
-    stages: Stages, state: Rows, outcome: Outcome, noise: Noise | None = None
+    stages: Stages,
+    states: AbstractStates,
+    state: Rows,
+    outcome: Outcome,
+    noise: Noise | None = None,
 ) -> tuple[Rows, Array, Outcome]:
     """Apply the stages. Given `noise`, each first draws its own channels of `outcome`."""
-    logs, reach = [jnp.zeros_like(trace(state))], 0
+    logs, reach = (
+        [jnp.zeros(jax.tree.leaves(state)[0].shape[-1], jax.tree.leaves(state)[0].dtype)],
+        0,
+    )
     for stage in stages:
         reach += stage.reach
         if reach > FULL_REACH:
-            state, log = bring_into_range(state, trace(state))
+            state, log = states.in_range(state)
             logs.append(log)
             reach = stage.reach
         if noise is not None:
@@ -85,6 +95,9 @@ class MatrixStage(AbstractStage):
         if isinstance(state, tuple) and getattr(self.matrix, "pattern", None):
             return apart(lambda x: self.matrix(x), state), None
         return self.matrix(state), None
+
+    def tabulated(self) -> NearIdentity:
+        return NearIdentity(self.matrix.entries, self.matrix.keep)
 
     def pruned(self) -> "MatrixStage":
         return MatrixStage(self.matrix.pruned())
@@ -110,49 +123,42 @@ class ConjugationStage(AbstractStage):
         return NearIdentity(superoperator(change, len(self.operator.keep), keep.dtype), keep)
 
 
-class Taylor(eqx.Module):
-    """How to apply an exponential without forming it: `steps` series of `order` terms."""
-
-    steps: int = eqx.field(static=True)
-    order: int = eqx.field(static=True)
-
-    @classmethod
-    def covering(cls, norm: float, dtype: Any, steps: int | None = None) -> "Taylor":
-        """The cheapest choice that is exact to rounding for generators up to `norm`."""
-        steps = steps or max(1, math.ceil(norm / TAYLOR_REACH))
-        size, order = min(norm / steps, TAYLOR_REACH), 4
-        while size**order / math.factorial(order + 1) > jnp.finfo(dtype).eps:
-            order += 2
-        return cls(steps, order)
-
-    def evolve(self, apply: Any, state: Array) -> Array:
-        """`exp(A)·state`, where `apply` multiplies by A."""
-
-        def step(_: Array, state: Array) -> Array:
-            return state + taylor_change(lambda x: apply(x) / self.steps, state, self.order)
-
-        return jax.lax.fori_loop(0, self.steps, step, state)
-
-
-class FlowStage(AbstractStage):
-    """Unobserved evolution, `exp(flow)`."""
+class EvolutionStage(AbstractStage):
+    """Unobserved evolution, `exp(time·generator)`, applied to the state as a polynomial."""
 
     reach: ClassVar[int] = 0
-    flow: Flow
-    taylor: Taylor
+    generator: Callable[[Array], Array]
+    size: Size
+    time: Any
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, None]:
-        return act(lambda matrix: self.taylor.evolve(self.flow, matrix), state), None
+        return rows.unstack(
+            evolve(self.generator, rows.stack(state), self.size, self.time), state
+        ), None
 
-    def tabulated(self) -> NearIdentity:
-        return exponential(self.flow.matrix)
+    def doubled_unless(self, condition: Array) -> "EvolutionStage":
+        return dataclasses.replace(self, time=jnp.where(condition, self.time, 2 * self.time))
+
+    @property
+    def footprint(self) -> int:
+        return 3
+
+
+def evolution(flow: Flow, time: float, structure: Structure) -> MatrixStage | EvolutionStage:
+    """The stage for `exp(time·flow)`."""
+    states = structure.states
+    if structure.tabulate:
+        return MatrixStage(exponential(time * states.matrix(flow)).as_matrix())
+    return EvolutionStage(
+        states.generator(flow), flow.size(states.kets), np.array(time, flow.weights.dtype)
+    )
 
 
 def tabulate(chain: list[AbstractStage], tables: dict[int, NearIdentity]) -> list[AbstractStage]:
     """Merge each run of fixed stages into one matrix. `tables` remembers stages seen before."""
     merged: list[Any] = []
     for stage in chain:
-        if not isinstance(stage, ConjugationStage | FlowStage):
+        if not isinstance(stage, ConjugationStage | MatrixStage):
             merged.append(stage)
             continue
         if id(stage) not in tables:

@@ -117,36 +117,19 @@ def test_the_derivative_by_the_offset_is_that_without_it():
 
 
 def many_levels(levels, size, offset):
-    operator = np.diag(size * (-1.0) ** np.arange(levels) + offset)
+    operator = qht.Modulated(offset, np.eye(levels)) + np.diag(size * (-1.0) ** np.arange(levels))
     initial = np.full(levels, levels**-0.5)
     return qht.QuantumModel(initial=initial, detectors=[qht.Homodyne(operator)], truncated=False)
 
 
-@thorough
-def test_a_sparse_system_keeps_its_digits():
-    pair = (many_levels(8, size, OFFSET) for size in (0.5, 1.0))
-    found = qht.log_likelihood_ratio(*pair, record(2 * OFFSET))
+@pytest.mark.parametrize("levels, traced", [(8, True), (80, False)])
+def test_sparse_density_matrices_and_kets_keep_their_digits(levels, traced):
+    def ratio(offset):
+        pair = (many_levels(levels, size, offset) for size in (0.5, 1.0))
+        return qht.log_likelihood_ratio(*pair, record(2 * OFFSET))
+
+    found = (jax.jit(ratio) if traced else ratio)(OFFSET)
     np.testing.assert_allclose(found, two_gaussians(1.0) - two_gaussians(0.5), atol=1e-3)
-
-
-def test_kets_refuse_an_offset():
-    with pytest.raises(ValueError, match="multiple of the identity"):
-        qht.log_likelihood(many_levels(80, 1.0, OFFSET), record(2 * OFFSET))
-
-
-@pytest.mark.parametrize("levels", [8, pytest.param(80, marks=thorough)])
-def test_sparse_operators_refuse_only_a_large_traced_offset(levels):
-    initial, signs = np.full(levels, levels**-0.5), (-1.0) ** np.arange(levels)
-
-    def status(offset):
-        operator = qht.Modulated(offset, np.eye(levels)) + np.diag(signs)
-        model = qht.QuantumModel(
-            initial=initial, detectors=[qht.Homodyne(operator)], truncated=False
-        )
-        return qht.filter(model, record(0.0)[0], save_every=None, throw=False).status
-
-    found = jax.vmap(status)(jnp.array([3.0, OFFSET]))
-    assert found.tolist() == [qht.Status.OK, qht.Status.LARGE_OFFSET]
 
 
 def telegraph(rate, offset):

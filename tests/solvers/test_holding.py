@@ -9,8 +9,9 @@ import pytest
 import scipy.sparse.csgraph
 
 import qhtjax as qht
+from qhtjax.linear.sparse import Sparse
 from qhtjax.operators import sigma_minus, sigma_x
-from qhtjax.solvers.classes import MOST_LINKED, find_classes, find_sparse_classes
+from qhtjax.solvers.classes import MOST_LINKED, find_classes
 from tests.support import approx
 
 pytestmark = pytest.mark.usefixtures("float32")
@@ -158,9 +159,8 @@ def test_classes_of_random_graphs(size):
     expected = np.isfinite(scipy.sparse.csgraph.shortest_path(links))
     for find in (find_classes, jax.jit(find_classes)):
         np.testing.assert_array_equal(find(links).links, expected)
-    entries = *np.nonzero(links), np.ones(links.sum(), bool)
-    expected = np.isfinite(scipy.sparse.csgraph.shortest_path(links | links.T @ links))
-    np.testing.assert_array_equal(find_sparse_classes(size, [], [entries]).links, expected)
+    sparse = jax.tree.map(lambda x: x > 0, Sparse.from_array(links.astype(float)))
+    np.testing.assert_array_equal(find_classes(sparse).links, expected)
 
 
 @pytest.mark.thorough

@@ -13,14 +13,13 @@ import scipy.stats
 from numpy.testing import assert_allclose
 
 import qhtjax as qht
+from qhtjax.linear.sparse import dagger, norm
+from qhtjax.models.interface import LIKELIHOODS, Clock, Purpose
+from qhtjax.models.matrices import as_sparse
 from qhtjax.models.modulated import as_matrix
-from qhtjax.models.quantum import routes
-from qhtjax.models.quantum.large import reach
-from qhtjax.models.quantum.large.reach import levels_reached
+from qhtjax.models.quantum import planning, reach
 from qhtjax.operators import destroy, fock, number, sigma_minus, sigma_x, sigma_z
-from qhtjax.solvers.formats import structured
-from qhtjax.solvers.large.flows import FewBands
-from qhtjax.solvers.large.planes import Planes
+from qhtjax.solvers import states
 from tests.solvers.test_splitting import every_outcome
 from tests.support import KEY, approx, assert_mean, assert_states, costly, mean_state
 
@@ -44,9 +43,14 @@ def noise(model, bins=4, dt=0.02):
     )
 
 
-def stepper_of(model, record):
-    clock = qht.models.interface.Clock(record.dt, record.bins)
-    return model.plan(clock, solver=None, dtype=np.float64, max_counts=4, draws=False)
+def planned(model, purpose=LIKELIHOODS, duration=1.0):
+    options = {"solver": None, "dtype": np.float32, "max_counts": None, "draws": True}
+    return model.plan_for(purpose, Clock.covering(duration, 0.01), **options)
+
+
+def use_dense_operators(monkeypatch):
+    monkeypatch.setattr(planning, "UNROLLED", 100)
+    monkeypatch.setattr(planning, "_may_be_kets", lambda *_: False)
 
 
 CASES = {
@@ -71,9 +75,9 @@ def test_sparse_operators_agree_with_dense_ones(name, monkeypatch):
             return qht.simulate(model, observables=[A], **options)
         return qht.filter(model, noise(model), observables=[A])
 
-    assert stepper_of(model, noise(model)).recipe.kets == (name == "kets")
+    assert planned(model, duration=0.04).states.kets == (name == "kets")
     found = run()
-    monkeypatch.setattr(routes, "SMALL", 100)
+    use_dense_operators(monkeypatch)
     jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-7), found, run())
 
 
@@ -105,16 +109,18 @@ def test_a_packed_batch_with_joined_half_steps_agrees_with_dense_operators(name,
         return result.states, result.expectations, result.signals, result.log_likelihood
 
     found = run()
-    monkeypatch.setattr(routes, "SMALL", 100)
+    use_dense_operators(monkeypatch)
     jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-7), found, run())
 
 
 @slow
-def test_bands_that_are_multiplied_out_are_the_exponential():
-    drift = -0.002j * (A @ A + 2j * A.T + N) - 0.001 * N
-    kets = np.random.default_rng(0).normal(size=(20, 3, 2)) @ [1, 1j]
-    found = FewBands.of(structured(drift), order=8).apply(Planes.of(kets)).as_complex()
-    assert_allclose(found, scipy.linalg.expm(drift) @ kets, atol=1e-13)
+def test_a_superoperator_too_large_to_write_out_is_applied_side_by_side(monkeypatch):
+    model = CASES["lowering"]
+    expected = qht.filter(model, noise(model))
+    monkeypatch.setattr(states, "MOST_ENTRIES", 0)
+    jax.clear_caches()
+    found = qht.filter(model, noise(model))
+    jax.tree.map(lambda x, y: assert_allclose(x, y, atol=1e-11), found, expected)
 
 
 @slow
@@ -129,10 +135,8 @@ def test_few_lanes_and_many_give_the_same_trajectories(levels, few):
     assert_allclose(some, many[:few], atol=1e-12)
 
 
-def levels_stepped(model, duration=1.0, trajectories=10**6):
-    clock = qht.models.interface.Clock.covering(duration, 0.01)
-    options = {"solver": None, "dtype": np.float32, "trajectories": trajectories}
-    return len(model.plan_alone(clock, **options).initial)
+def levels_stepped(model, duration=1.0, trajectories=10**9):
+    return planned(model, Purpose(alone=trajectories), duration).states.dimension
 
 
 def driven(levels, drive, **changes):
@@ -148,9 +152,33 @@ def test_the_levels_that_are_stepped_hold_a_coherent_state(drive, duration):
         n for n in (16, 24, 32, 48, 64, 96) if scipy.stats.poisson.pmf(n - 1, quanta) < eps**2
     ]
     model = driven(128, drive)
-    equation = model._equation.map_matrices(structured)
-    assert levels_reached(equation, model.initial, duration, np.float32, 1e12) == [*enough, 128][0]
-    assert levels_reached(equation, model.initial, duration, np.float32, 1e5) == 128
+    assert levels_stepped(model, duration) == [*enough, 128][0]
+    assert levels_stepped(model, 1.0, trajectories=1) == 128
+
+
+@pytest.mark.parametrize("order", [(0, 1), (1, 0)])
+def test_what_is_never_reached_or_read_is_left_out_in_any_order_of_factors(order):
+    def joint(*factors):
+        return np.kron(*(factors[k] for k in order))
+
+    mode, spin = joint(destroy(64), np.eye(2)), joint(np.eye(64), sigma_z)
+    model = qht.QuantumModel(
+        hamiltonian=0.3 * spin @ mode.T @ mode + 0.2 * (mode + mode.T),
+        initial=joint(fock(64, 0), np.array([0.6, 0.8])),
+        detectors=[qht.Homodyne(mode, efficiency=0.5)],
+    )
+    assert planned(model).states.size == 2 * 64**2  # no coherence of the spin
+    assert planned(model, Purpose([joint(np.eye(64), sigma_x)])).states.size == 128**2
+    assert levels_stepped(model) <= 24
+    hop = joint(destroy(64), sigma_minus.T)
+    exchanging = qht.QuantumModel(
+        hamiltonian=hop + hop.T,
+        initial=joint(fock(64, 3), qht.operators.ground),
+        detectors=[qht.Counter(mode, efficiency=0.5)],
+    )
+    assert (
+        planned(exchanging).states.size == 1 + 3 * 3
+    )  # three quanta or fewer, each real or imaginary
 
 
 @slow
@@ -188,8 +216,7 @@ def test_levels_that_only_a_decay_fills_are_stepped():
     model = qht.QuantumModel(
         initial=fock(96, 0), detectors=[qht.Homodyne(destroy(96) - 4 * np.eye(96))]
     )
-    equation = model._equation.map_matrices(structured)
-    levels = levels_reached(equation, model.initial, 8.0, np.float32, 1e12)
+    levels = levels_stepped(model, 8.0)
     assert scipy.stats.poisson.pmf(levels - 1, (4 * (1 - np.exp(-4))) ** 2) < 1e-14
 
 
@@ -237,16 +264,17 @@ def test_any_pattern_of_zeros_acts_as_its_matrix():
     ]
     kinds = [type(as_matrix(each, "")).__name__ for each in patterns]
     assert kinds == ["Sum", "Banded", "Banded"]
-    states = rng.normal(size=(3, 40)) + 0j
+    vectors = rng.normal(size=(40, 3, 2)) @ [1, 1j]
 
-    def expression(first, second, states):
-        return (first.dagger @ second * 2j - second).apply(states, 1)
+    def expression(first, second, vectors):
+        return (dagger(first) @ second * 2j - second) @ vectors
 
     for first, second in zip(patterns, patterns[1:] + patterns[2:], strict=True):
-        expected = states @ (2j * first.conj().T @ second - second).toarray().T
-        for run in (expression, eqx.filter_jit(expression)):
-            assert_allclose(run(as_matrix(first, ""), as_matrix(second, ""), states), expected)
-        assert as_matrix(first, "").norm >= np.linalg.norm(first.toarray(), 2)
+        expected = (2j * first.conj().T @ second - second) @ vectors
+        both = [as_sparse(as_matrix(each, "")) for each in (first, second)]
+        for run in (expression, jax.jit(expression)):
+            assert_allclose(run(*both, vectors), expected)
+        assert norm(both[0]) >= np.linalg.norm(first.toarray(), 2)
 
 
 def test_sparse_input_of_other_libraries_stays_sparse():

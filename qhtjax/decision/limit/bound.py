@@ -17,7 +17,7 @@ from qhtjax.models.discrete.model import DiscreteModel
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel, check_models
 from qhtjax.models.mixture.model import MixtureModel
-from qhtjax.models.modulated import pin_functions
+from qhtjax.models.modulated import lift_functions
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.status import Status, conclude, python_number, worst
 from qhtjax.tracing import compiled
@@ -67,23 +67,23 @@ def quantum_limit(
     check_models(h0, h1)
     duration = python_number(duration, "duration")
     priors, valid = check_priors(priors, 2)
-    pair = _pinned(h0), _pinned(h1)
+    pair = _lifted(h0), _lifted(h1)
     with best_precision(pair, pair, priors) as precision:
-        log, status = _log_overlap(*pair, duration, precision, throw)
+        log, status = _log_overlap(_lifted(h0), _lifted(h1), duration, precision, throw)
         status = worst(status, valid)
         values = conclude(compiled(_helstrom)(log, priors), status, throw)
         return QuantumLimit(*precision.finish(values, Status.OK.value), status)  # type: ignore[call-arg]
 
 
-def _pinned(model: Any) -> Any:
+def _lifted(model: Any) -> Any:
     if isinstance(model, MixtureModel):
-        return eqx.tree_at(lambda x: x.models, model, tuple(map(_pinned, model.models)))
+        return eqx.tree_at(lambda x: x.models, model, tuple(map(_lifted, model.models)))
     if type(model) not in _OVERLAPS:
         raise ValueError(
             f"A {type(model).__name__} does not say what its quantum state and field are, so it "
             "has no quantum limit. Write it as a `qht.QuantumModel`."
         )
-    return pin_functions(model)
+    return lift_functions(model)
 
 
 def _log_overlap(

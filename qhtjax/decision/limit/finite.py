@@ -12,6 +12,7 @@ from qhtjax.decision.limit.purification import Scaled, log_overlap, times
 from qhtjax.decision.limit.sampling import count_bins, differ, over_time
 from qhtjax.decision.limit.two_sided import TABULATED, Side, TwoSided, operator_at
 from qhtjax.inference.linear import Precision
+from qhtjax.linear.sparse import dagger, dense
 from qhtjax.models.discrete.kraus import kraus_status
 from qhtjax.models.discrete.model import DiscreteModel
 from qhtjax.models.interface import Clock, controllers_status
@@ -25,9 +26,7 @@ from qhtjax.models.quantum.equation import (
     is_hermitian,
 )
 from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.solvers.coordinates import dagger
-from qhtjax.solvers.formats import dense, structured
-from qhtjax.solvers.sparse import Dense
+from qhtjax.models.quantum.structure import with_sparse_operators
 from qhtjax.status import Status, enforce, flag, worst
 from qhtjax.tracing import compiled, complex_dtype, is_concrete
 
@@ -77,7 +76,7 @@ def _check_levels(h0: Any, h1: Any) -> None:
 
 def _side(equation: MasterEquation) -> Side:
     small = equation.dimension <= TABULATED
-    equation = equation.map_matrices((lambda x: Dense(dense(x))) if small else structured)
+    equation = equation.map_matrices(dense) if small else with_sparse_operators(equation, False)
     jumps = *(detector.operator for detector in equation.detectors), *equation.dissipators
     return Side(equation.hamiltonian, jumps)
 

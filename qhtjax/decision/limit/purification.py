@@ -7,8 +7,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.quantum.equation import as_density_matrix, state_status
-from qhtjax.solvers.coordinates import dagger
 from qhtjax.status import worst
 
 

@@ -13,12 +13,11 @@ from jax import Array
 
 from qhtjax.decision.limit.purification import Scaled, times
 from qhtjax.inference.linear import integrate, tolerance
-from qhtjax.models.modulated import sample, terms
-from qhtjax.solvers.near_identity import halvings, norm, repeat, taylor_change, taylor_order
+from qhtjax.linear.sparse import Operator, dagger, norm
+from qhtjax.models.modulated import evaluate, terms
+from qhtjax.solvers.near_identity import halvings, repeat, taylor_change, taylor_order
 from qhtjax.solvers.rows import power_of_two
-from qhtjax.solvers.sparse import AbstractOperator, along, total
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import complex_dtype
 
 TABULATED = 16  # levels up to which a constant equation is solved by squaring its map
 
@@ -26,7 +25,7 @@ _MOST_DOUBLINGS = 52
 
 
 class Side(eqx.Module):
-    """One hypothesis's operators, whose matrices are `AbstractOperator`s.
+    """One hypothesis's operators, whose matrices are arrays or `Sparse`.
 
     Attributes:
         loss: A rate at which each level is emptied, or `None`.
@@ -44,22 +43,19 @@ class Side(eqx.Module):
     def coefficients(self) -> list[Any]:
         return [term.coefficient for operator in self.operators for term in terms(operator)]
 
-    def apply(self, time: Array, bin: Any, matrix: Array) -> tuple[Array, list[AbstractOperator]]:
+    def apply(self, time: Array, bin: Any, matrix: Array) -> tuple[Array, list[Operator]]:
         """`(-iH - ΣL†L/2)·matrix`, and the jump operators L."""
         jumps = [operator_at(jump, time, bin) for jump in self.jumps]
         change = jnp.zeros_like(matrix)
         if self.hamiltonian is not None:
-            change -= 1j * operator_at(self.hamiltonian, time, bin).apply(matrix)
+            change -= 1j * (operator_at(self.hamiltonian, time, bin) @ matrix)
         if self.loss is not None:
-            change -= times(matrix, along(self.loss, matrix)) / 2
-        return change - sum(jump.dagger.apply(jump.apply(matrix)) for jump in jumps) / 2, jumps
+            change -= times(matrix, self.loss[:, None]) / 2
+        return change - sum(dagger(jump) @ (jump @ matrix) for jump in jumps) / 2, jumps
 
 
-def operator_at(operator: Any, time: Array, bin: Any) -> AbstractOperator:
-    wide = complex_dtype(time.dtype)
-    return total(
-        [x.operator.astype(wide) * sample(x.coefficient, time, bin, wide) for x in terms(operator)]
-    )
+def operator_at(operator: Any, time: Array, bin: Any) -> Operator:
+    return evaluate(operator, time, bin, time.dtype)
 
 
 class TwoSided(eqx.Module):
@@ -75,8 +71,8 @@ class TwoSided(eqx.Module):
         left, first = self.left.apply(time, bin, matrix)
         right, second = self.right.apply(time, bin, matrix.conj().T)
         # A channel that one hypothesis lacks is paired with zero.
-        shared = (b.conj().apply(a.apply(matrix), 1) for a, b in zip(first, second, strict=False))
-        return total([left, right.conj().T, *shared])
+        shared = (a @ matrix @ dagger(b) for a, b in zip(first, second, strict=False))
+        return sum(shared, left + right.conj().T)
 
     def evolve(self, start: Array, transposed: bool) -> Scaled:
         """See `purification.Evolution`."""

@@ -17,7 +17,7 @@ from qhtjax.engine.resampling import without_derivative
 from qhtjax.engine.stopping import Rule, Stops, run_until_stopped
 from qhtjax.engine.tuning import on_host
 from qhtjax.inference.preparation import plan_all
-from qhtjax.models.interface import AbstractModel, Clock, check_testable
+from qhtjax.models.interface import LIKELIHOODS, AbstractModel, Clock, check_testable
 from qhtjax.status import conclude, python_integer, worst
 from qhtjax.tracing import array_module, run_once
 
@@ -88,7 +88,9 @@ def sequential_errors(
     chunk = None if chunk_size is None else python_integer(chunk_size, "chunk_size")
     thresholds, valid = check_thresholds(false_alarm, miss, log_thresholds, throw)
     clock = Clock.covering(duration, dt)
-    steppers, planned = plan_all([h0, h1], clock, solver=solver, throw=throw, draws=True)
+    steppers, planned = plan_all(
+        [h0, h1], clock, solver=solver, throw=throw, draws=True, purpose=LIKELIHOODS
+    )
     steppers, thresholds = without_derivative((steppers, thresholds), NO_DERIVATIVE)
     bins, dtype = int(clock.bins), steppers[0].dtype
     thresholds = array_module(thresholds).asarray(thresholds, dtype)

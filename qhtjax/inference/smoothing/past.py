@@ -13,13 +13,14 @@ from qhtjax.inference.effects import largest_exponent, plan_linear
 from qhtjax.inference.reports import readout_of
 from qhtjax.inference.smoothing.products import combine, depths_of, jordan_product
 from qhtjax.inference.smoothing.result import Smoothed
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.discrete import kraus as operators
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel
 from qhtjax.models.linear_form import AbstractLinearForm
 from qhtjax.models.quantum.structure import rotate
 from qhtjax.records.record import Record
-from qhtjax.solvers.coordinates import NO_WEIGHT, dagger
+from qhtjax.solvers.coordinates import NO_WEIGHT
 from qhtjax.status import enforce, worst
 from qhtjax.tracing import is_concrete
 

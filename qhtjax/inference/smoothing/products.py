@@ -22,8 +22,8 @@ from qhtjax.inference.effects import (
 )
 from qhtjax.inference.preparation import edge_times, schedule_for
 from qhtjax.inference.replay import Run
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.linear_form import AbstractLinearForm, Space
-from qhtjax.solvers.coordinates import dagger
 from qhtjax.status import Status, conclude, flag, worst
 from qhtjax.tracing import compiled
 

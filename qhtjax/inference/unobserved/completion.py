@@ -10,17 +10,15 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import dagger, norm, times
 from qhtjax.models.adaptive.controllers import Seen
 from qhtjax.models.adaptive.detector import Adaptive, plain_detectors
 from qhtjax.models.detectors import AbstractDetector, Counter
 from qhtjax.models.gaussian.system import combine
 from qhtjax.models.interface import Clock
-from qhtjax.models.modulated import OperatorSum, Term, pin_functions, terms
+from qhtjax.models.modulated import OperatorSum, Term, lift_functions, terms
 from qhtjax.models.quantum.equation import INPUT_TOLERANCE, MasterEquation
 from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.solvers.coordinates import dagger
-from qhtjax.solvers.generator import weighted
-from qhtjax.solvers.near_identity import norm
 from qhtjax.status import Status, flag
 from qhtjax.tracing import array_module, is_concrete, run_once
 
@@ -164,7 +162,7 @@ def audit(
     found = MasterEquation(None, tuple(each.operator for each in hidden), (), size)
     bins = int(clock.bins) if lost.varies or found.varies else 1
     counted = tuple(isinstance(each, Counter) for each in hidden)
-    equations = pin_functions((lost, found))
+    equations = lift_functions((lost, found))
     result = run_once(_audit, *equations, clock, bins, counted, np.dtype(dtype))
     return jax.device_get(result) if is_concrete(result) else result
 
@@ -204,12 +202,12 @@ def _cancel(operators: Array, weights: Array) -> Array:
         return jnp.array(True)
     scales = jnp.linalg.norm(operators.reshape(count, -1), axis=1)
     allowed = INPUT_TOLERANCE * jnp.where(weights != 0, scales, 0).max()
-    operators, signs = weighted(jnp.sqrt(abs(weights)), operators), jnp.sign(weights)
+    operators, signs = times(jnp.sqrt(abs(weights)), operators), jnp.sign(weights)
     means = jnp.trace(operators, axis1=1, axis2=2) / size
     traceless = operators - means[:, None, None] * jnp.eye(size, dtype=means.dtype)[None]
     left, sizes, _ = jnp.linalg.svd(traceless.reshape(count, -1), full_matrices=False)
     excess = abs(dagger(left) @ (signs.astype(left.dtype)[:, None] * left))
     jumps = excess * jnp.outer(sizes, sizes) <= allowed * (sizes[:, None] + sizes[None, :])
-    shift = weighted(signs, weighted(means.conj(), traceless)).sum(0)  # acts as a Hamiltonian
+    shift = times(signs, times(means.conj(), traceless)).sum(0)  # acts as a Hamiltonian
     turns = jnp.linalg.norm(shift - dagger(shift)) * math.sqrt(size)
     return jumps.all() & (turns * INPUT_TOLERANCE <= 4 * allowed**2)

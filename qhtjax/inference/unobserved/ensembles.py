@@ -17,13 +17,13 @@ from jax import Array
 from qhtjax.inference.unobserved.completion import completed, equation_of
 from qhtjax.inference.unobserved.moments import Moments, smoothed_weights
 from qhtjax.inference.unobserved.task import Task, filtered_states
+from qhtjax.linear.sparse import dagger, dense
 from qhtjax.models.adaptive.detector import Adaptive, plain_detectors
 from qhtjax.models.detectors import Counter
 from qhtjax.models.modulated import evaluate, map_matrices, terms
 from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix
 from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.solvers.coordinates import dagger, to_coordinates
-from qhtjax.solvers.formats import dense
+from qhtjax.solvers.coordinates import to_coordinates
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, compiled, complex_dtype, is_concrete
 

@@ -14,11 +14,11 @@ import numpy as np
 from jax import Array
 
 from qhtjax.inference.unobserved.completion import completed, equation_of
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.classical.axis import Axis
 from qhtjax.models.classical.diffusion import DiffusionModel
 from qhtjax.models.quantum.equation import INPUT_TOLERANCE, MasterEquation, as_density_matrix
 from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.solvers.coordinates import dagger
 from qhtjax.tracing import is_concrete, run_once
 
 _STENCIL = range(-2, 4)  # of the interpolation between grid points

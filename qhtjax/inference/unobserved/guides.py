@@ -61,7 +61,7 @@ class Evidence(NamedTuple):
 def guide_for(setting: Setting, evidence: Evidence) -> AbstractGuide:
     stepper = setting.stepper
     switched = isinstance(stepper, AdaptiveStepper) and not stepper.controls
-    linear = switched or isinstance(stepper, QuantumStepper)
+    linear = switched or (isinstance(stepper, QuantumStepper) and not stepper.states.kets)
     return (TabulatedGuide if linear else ProbingGuide)(setting, evidence)
 
 

@@ -22,7 +22,7 @@ from qhtjax.models.detectors import Counter, Homodyne
 from qhtjax.models.gaussian.system import combine
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, NoiseShape
 from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.models.quantum.routes import plan_kets
+from qhtjax.models.quantum.planning import plan
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.tracing import array_module, complex_dtype
 
@@ -50,8 +50,12 @@ class OnKets(AbstractModel):
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool
     ) -> AbstractStepper:
         settings = clock, solver, dtype, max_counts, draws
-        return plan_kets(
-            equation_of(self.whole), self.whole.initial, *settings, self.model.truncated
+        return plan(
+            equation_of(self.whole),
+            self.whole.initial,
+            *settings,
+            truncated=self.model.truncated,
+            kets=True,
         )
 
 
@@ -145,7 +149,7 @@ class KetGuide(AbstractGuide):
         return joined(observed, Outcome(currents, ()), signals.shape[1]), density
 
     def look_ahead(self, state: Any, edge: Array) -> tuple[Any, Any, Array]:
-        return state, 0, jnp.ones_like(state.leaked)
+        return state, 0, jnp.ones_like(state.vector[0])
 
     def tally(self, state: Any, weights: Array, edge: Array) -> Any:
         if self.setting.readout is None:
@@ -155,8 +159,9 @@ class KetGuide(AbstractGuide):
 
     def review(self, state: Any, weights: Array) -> Array:
         """Truncation is judged on the mean ket, since one may stray where few do."""
-        leaked = weights @ jnp.where(weights > 0, state.leaked, 0)
-        return self.stepper.review(state._replace(leaked=leaked[None]), False).max()
+        if state.leaked is not None:
+            state = state._replace(leaked=(weights @ jnp.where(weights > 0, state.leaked, 0))[None])
+        return self.stepper.review(state, False).max()
 
 
 class _Split(NamedTuple):

@@ -21,11 +21,12 @@ from qhtjax.inference.unobserved.ensembles import (
 )
 from qhtjax.inference.unobserved.moments import Moments, purity_of, smoothed_weights
 from qhtjax.inference.unobserved.task import Task, observed_outcomes
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.linear_form import AbstractLinearForm
 from qhtjax.models.quantum.equation import as_density_matrix
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Outcome
-from qhtjax.solvers.coordinates import dagger, functional, rescale, to_coordinates, to_matrix, trace
+from qhtjax.solvers.coordinates import functional, rescale, to_coordinates, to_matrix, trace
 from qhtjax.status import Status, flag, python_integer, worst
 from qhtjax.tracing import compiled
 

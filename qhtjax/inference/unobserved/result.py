@@ -11,10 +11,9 @@ from jax import Array
 from qhtjax.inference.reports import if_any
 from qhtjax.inference.unobserved.moments import Moments
 from qhtjax.inference.unobserved.populations import standard_error
+from qhtjax.linear.sparse import dagger, norm
 from qhtjax.models.modulated import as_array
 from qhtjax.models.quantum.equation import is_hermitian
-from qhtjax.solvers.coordinates import dagger
-from qhtjax.solvers.near_identity import norm
 from qhtjax.tracing import array_module, complex_dtype, full_precision, is_concrete, real_dtype
 
 

@@ -63,7 +63,7 @@ def smooth_quantum(
         raise ValueError(
             f'`method` must be "particles", "ensemble" or `qht.FokkerPlanck()`, not {method!r}.'
         )
-    run = plan_run([model], record, solver=solver, throw=throw)
+    run = plan_run([model.as_linear()], record, solver=solver, throw=throw)
     hidden = () if unobserved is None else as_detectors(unobserved)
     if hidden:
         completed(model, plain_detectors(hidden))  # checks their shapes

@@ -7,10 +7,10 @@ from jax import Array
 from qhtjax.engine.loop import Schedule
 from qhtjax.inference.filtering import filter
 from qhtjax.inference.replay import Run
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.record import Record
 from qhtjax.solvers.bin_map import Outcome
-from qhtjax.solvers.coordinates import dagger
 
 
 class Task(NamedTuple):

@@ -14,7 +14,7 @@ from qhtjax.inference.unobserved.populations import Census, run_populations
 from qhtjax.inference.unobserved.result import Report
 from qhtjax.inference.unobserved.task import Task, observed_outcomes
 from qhtjax.models.adaptive.detector import plain_detectors
-from qhtjax.models.quantum.large.timeline import is_known
+from qhtjax.models.modulated import is_known
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.models.quantum.planning import TABULATED
 from qhtjax.status import Status, worst
@@ -33,7 +33,7 @@ def sample_true_states(
     whole = completed(model, task.unobserved)
     hidden = whole.channels[0] - model.channels[0], whole.channels[1] - model.channels[1]
     (stepper,), planned = plan_all(
-        [OnKets(whole, whole) if _suits_kets(whole, task.solver) else whole],
+        [OnKets(whole, whole) if _suits_kets(whole, task.solver) else whole.as_linear()],
         task.run.clock,
         solver=task.solver,
         throw=throw,

@@ -22,7 +22,7 @@ from qhtjax.inference.unobserved.populations import Census, run_populations, sta
 from qhtjax.inference.unobserved.task import observed_outcomes
 from qhtjax.models.detectors import Counter, dark_rate_status
 from qhtjax.models.interface import Clock
-from qhtjax.models.modulated import pin_functions, sample
+from qhtjax.models.modulated import lift_functions, sample
 from qhtjax.models.quantum.equation import state_status
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.records.record import Record
@@ -124,7 +124,7 @@ def _dark_counts(model: QuantumModel, clock: Clock, dtype: Any) -> Array | None:
     if all(not callable(rate) and is_concrete(rate) and not np.any(rate) for rate in rates):
         return None
     clock.check_lengths({len(rate) for rate in rates if not callable(rate) and rate.ndim})
-    return run_once(_over_bins, pin_functions(rates), clock, int(clock.bins), dtype)
+    return run_once(_over_bins, lift_functions(rates), clock, int(clock.bins), dtype)
 
 
 def _over_bins(rates: list[Any], clock: Clock, bins: int, dtype: Any) -> Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from qhtjax.solvers.coordinates import dagger
+from qhtjax.linear.sparse import dagger
 from qhtjax.status import Status, enforce, flag, python_integer, worst
 from qhtjax.tracing import array_module, as_inexact, as_numbers, full_precision, is_concrete
 

@@ -5,6 +5,7 @@ phase. It is a product of four commuting exponentials, each a real number times 
 """
 
 import dataclasses
+import math
 from typing import Any
 
 import equinox as eqx
@@ -12,23 +13,28 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.adaptive.steered import AbstractSteered, Settings, lane_by_lane
 from qhtjax.solvers import coordinates, rows
 from qhtjax.solvers.bin_map import Noise, Outcome, Structure
 from qhtjax.solvers.choice import choose
-from qhtjax.solvers.coordinates import dagger, functional, populations
+from qhtjax.solvers.coordinates import functional, populations
 from qhtjax.solvers.currents import (
     DiagonalStage,
     GeneralStage,
     NilpotentStage,
     fixed_factors,
-    is_strong,
-    matched_normal,
 )
+from qhtjax.solvers.drawing import is_strong, matched_normal
 from qhtjax.solvers.generator import back_action
 from qhtjax.solvers.repeated import RepeatedStage
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.solvers.stages import FULL_REACH, AbstractStage, ConjugationStage, Stages, run_stages
+from qhtjax.solvers.states import DensityMatrices
+
+
+def _whole(state: Rows) -> DensityMatrices:
+    return DensityMatrices(math.isqrt(len(state)))
 
 
 class Spectrum(eqx.Module):
@@ -61,11 +67,11 @@ class PhasedStage(AbstractStage, AbstractSteered):
             return rows.unstack(after, state), log
         cos, sin = self._turns(state)
         numbers = current * cos, current * sin, cos * cos - sin * sin, 2 * cos * sin
-        return run_stages(self.kicks, state, Outcome(numbers, ()))[:2]
+        return run_stages(self.kicks, _whole(state), state, Outcome(numbers, ()))[:2]
 
     def _apply_diagonal(self, own: Settings, state: Array, current: Array) -> tuple[Rows, Array]:
         values = own.turns[self.channel] * jnp.asarray(self.diagonal)
-        stage = DiagonalStage(values.real, values.imag, self.moments, None, 0)
+        stage = DiagonalStage(values.real, values.imag, self.moments, None, 0, _whole(state))
         return stage.apply(state, Outcome((current,), ()))
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:

@@ -15,7 +15,7 @@ from qhtjax.solvers.currents import measure
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.solver import AbstractBinSolver, Bin
 from qhtjax.solvers.splitting import Splitting
-from qhtjax.solvers.stages import AbstractStage, Taylor
+from qhtjax.solvers.stages import AbstractStage
 from qhtjax.solvers.survey import Survey
 
 FEW_LEVELS = 4  # up to which each lane may have superoperators of its own
@@ -27,14 +27,14 @@ class AdaptiveSolver(AbstractBinSolver):
     Attributes:
         blocks: The number of joint states of the finite-state controllers.
         phased: The currents whose phase a general controller sets.
-        taylor: For the counts, if a general controller sets an oscillator; else `None`.
+        displaces: Whether a general controller sets a local oscillator.
     """
 
     max_counts: int | None = eqx.field(static=True)
     inner: AbstractBinSolver = eqx.field(static=True)
     blocks: int = eqx.field(static=True)
     phased: tuple[int, ...] = eqx.field(static=True)
-    taylor: Taylor | None = eqx.field(static=True)
+    displaces: bool = eqx.field(static=True)
 
     @property
     def steps(self) -> int:
@@ -45,11 +45,15 @@ class AdaptiveSolver(AbstractBinSolver):
         return self.inner.positive
 
     @property
+    def allowed_error(self) -> float:
+        return self.inner.allowed_error
+
+    @property
     def slices(self) -> bool:
         return self.inner.slices
 
     def tabulates_counts(self, structure: Structure) -> bool:
-        return structure.tabulate and self.taylor is None
+        return structure.tabulate and not self.displaces
 
     def resolve(self, survey: Survey | None, structure: Structure, dtype: Any) -> "AdaptiveSolver":
         return self
@@ -60,7 +64,7 @@ class AdaptiveSolver(AbstractBinSolver):
     def build(self, bin: Bin, structure: Structure) -> AbstractBinMap:
         if isinstance(self.inner, Splitting):
             return self.inner.build(bin, structure, self._link)
-        if self.phased or self.taylor is not None:
+        if self.phased or self.displaces:
             return RebuiltMap(bin.at(0.5), self.inner, structure)
         return self.inner.build(bin, structure)
 
@@ -68,8 +72,8 @@ class AdaptiveSolver(AbstractBinSolver):
         self,
         generator: Generator,
         structure: Structure,
-        taylor: Taylor,
         slices: Generator | None = None,
+        bases: tuple = (),
     ) -> AbstractBinMap:
         measured, groups = generator.measured, None
         if self.phased:
@@ -80,16 +84,16 @@ class AdaptiveSolver(AbstractBinSolver):
                 for channels in structure.channels_by_detector
             ]
         counts = self._counts(generator, structure, slices)
-        return split(generator, structure, taylor, groups=groups, counts=counts, slices=slices)
+        return split(generator, structure, groups=groups, counts=counts, slices=slices)
 
     def _counts(
         self, generator: Generator, structure: Structure, slices: Generator | None
     ) -> AbstractStage | None:
         most = structure.max_counts
-        if self.taylor is None:
+        if not self.displaces:
             tabulate = self.blocks > 1 and structure.tabulate
             return BlockCountsStage.of(generator, self.blocks, most, slices) if tabulate else None
         if slices is None and type(generator) is Generator and generator.dimension <= FEW_LEVELS:
-            stage = DisplacedCountsStage.of(generator, self.taylor, most)
+            stage = DisplacedCountsStage.of(generator, most)
             return BeamCountsStage.of(stage) if generator.dimension == 1 else stage
-        return RebuiltCountsStage(generator, self.taylor, most, slices)
+        return RebuiltCountsStage(generator, structure, slices)

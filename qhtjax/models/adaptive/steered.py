@@ -15,22 +15,23 @@ import jax.numpy as jnp
 import scipy.special
 from jax import Array
 
+from qhtjax.linear.exponential import Size, evolve
+from qhtjax.linear.sparse import norm, times
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
 from qhtjax.solvers.coordinates import populations
 from qhtjax.solvers.counts import (
-    DirectCountsStage,
     count_powers,
     draw_counts,
 )
-from qhtjax.solvers.generator import Generator, back_action, weighted
-from qhtjax.solvers.near_identity import norm
-from qhtjax.solvers.ramps import SLICES, count_flows, direct_slices
+from qhtjax.solvers.generator import Generator, back_action
+from qhtjax.solvers.ladder import AppliedCountsStage
+from qhtjax.solvers.ramps import SLICES
 from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Rows
-from qhtjax.solvers.series import raised, rank
+from qhtjax.solvers.series import Powers, raised, rank
 from qhtjax.solvers.solver import AbstractBinSolver, Bin
-from qhtjax.solvers.stages import AbstractStage, Taylor
+from qhtjax.solvers.stages import AbstractStage
 from qhtjax.solvers.substeps import Substeps
 
 
@@ -54,7 +55,7 @@ class Settings(NamedTuple):
         own, added = generator.local_oscillators, self.oscillators
         return dataclasses.replace(
             generator,
-            currents=weighted(self.turns, generator.currents),
+            currents=times(self.turns, generator.currents),
             local_oscillators=own + added.reshape(added.shape + (1,) * (own.ndim - 1)),
             displaced=generator.displaced + added[:, None, None] * generator.identity[None],
         )
@@ -128,43 +129,31 @@ class RebuiltCountsStage(AbstractStage, AbstractSteered):
     """Counts of a system of any size, with each lane's own operators acting on its state."""
 
     generator: Generator
-    taylor: Taylor
-    max_counts: int = eqx.field(static=True)
+    structure: Structure = eqx.field(static=True)
     slices: Any = None  # see `ramps`
     settings: Any = None
 
-    def _slices(self, settings: Settings) -> Any:
-        finer = settings._replace(oscillators=settings.oscillators / math.sqrt(SLICES))
-        return direct_slices(jax.vmap(partial(_displaced, finer))(self.slices))
-
     def _run(self, method: Callable[..., Any], state: Rows, *more: Any) -> Any:
-        """A `method` of each lane's own stage. Slices cost only where some lane is steep."""
+        """A `method` of each lane's own stage."""
 
-        def run(sliced: bool) -> Any:
-            def one(settings: Settings, *lane: Any) -> Any:
-                flows = count_flows(_displaced(settings, self.generator))
-                slices = self._slices(settings) if sliced else None
-                return method(
-                    DirectCountsStage(*flows, self.taylor, self.max_counts, slices), *lane
-                )
+        def one(settings: Settings, *lane: Any) -> Any:
+            finer = settings._replace(oscillators=settings.oscillators / math.sqrt(SLICES))
+            slices = self.slices and jax.vmap(partial(_displaced, finer))(self.slices)
+            generator = _displaced(settings, self.generator)
+            return method(AppliedCountsStage.of(generator, slices, self.structure), *lane)
 
-            return lane_by_lane(one, self.settings, state, *more)
-
-        if self.slices is None:
-            return run(False)
-        steep = jax.vmap(lambda settings: self._slices(settings)[0], -1)(self.settings)
-        return jax.lax.cond(steep.any(), partial(run, True), partial(run, False))
+        return lane_by_lane(one, self.settings, state, *more)
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
-        after, log = self._run(DirectCountsStage.apply, state, outcome)
+        after, log = self._run(AppliedCountsStage.apply, state, outcome)
         return rows.unstack(after, state), log
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
-        return self._run(DirectCountsStage.draw, state, noise, outcome)
+        return self._run(AppliedCountsStage.draw, state, noise, outcome)
 
     @property
     def footprint(self) -> int:
-        return 4 * count_powers(len(self.generator.counters), self.max_counts).size
+        return 4 * count_powers(self.structure.counters, self.structure.max_counts).size
 
 
 class DisplacedCountsStage(AbstractStage, AbstractSteered):
@@ -181,16 +170,15 @@ class DisplacedCountsStage(AbstractStage, AbstractSteered):
     cross: Array
     centres: Array
     efficiencies: Array
-    taylor: Taylor
     max_counts: int = eqx.field(static=True)
     settings: Any = None
 
     @classmethod
-    def of(cls, generator: Generator, taylor: Taylor, max_counts: int) -> "DisplacedCountsStage":
+    def of(cls, generator: Generator, max_counts: int) -> "DisplacedCountsStage":
         centres = jnp.trace(generator.displaced, axis1=1, axis2=2) / generator.dimension
         phases = jnp.zeros(len(generator.currents), generator.dtype)
         centred = Settings(-centres, phases).applied_to(generator)
-        scaled = weighted(generator.counter_efficiencies, centred.displaced)
+        scaled = times(generator.counter_efficiencies, centred.displaced)
         cross = jax.vmap(jax.vmap(lambda x: back_action(x).matrix))(
             jnp.stack([scaled, -1j * scaled], 1)
         )
@@ -199,12 +187,12 @@ class DisplacedCountsStage(AbstractStage, AbstractSteered):
         quiet += decay * jnp.eye(len(quiet), dtype=quiet.dtype)
         clicks = jnp.stack([click.matrix for click in centred.clicks])
         efficiencies = generator.counter_efficiencies
-        return cls(quiet, decay, clicks, cross, centres, efficiencies, taylor, max_counts)
+        return cls(quiet, decay, clicks, cross, centres, efficiencies, max_counts)
 
     def _evolve(self, state: Rows) -> tuple[Array, Array]:
         """The `(counts, d², lanes)` states, and the `(counts, lanes)` logs of their scales.
 
-        State n is held times `n!/rateⁿ`, as in `DirectCountsStage`.
+        State n is held times `n!/rateⁿ`, as in `ladder`.
         """
         vectors, powers = rows.stack(state), count_powers(len(self.clicks), self.max_counts)
         amplitudes = self.centres[:, None] + self.settings.covering(state).oscillators
@@ -219,17 +207,12 @@ class DisplacedCountsStage(AbstractStage, AbstractSteered):
         clicks /= rates[:, None, None]
         exponents = powers.exponents.astype(vectors.dtype)
 
-        def change(states: Array) -> Array:
-            result = _times(quiet, states)
-            for k, click in enumerate(clicks):
-                earlier = raised(powers, k, states, lambda same: same)
-                result += exponents[:, k, None, None] * _times(click, earlier)
-            return result
-
         start = jnp.zeros((powers.size, *vectors.shape), vectors.dtype).at[0].set(vectors)
         log_factorials = scipy.special.gammaln(exponents + 1).sum(1, keepdims=True)
         logs = exponents @ jnp.log(rates) - log_factorials - self.decay - steady.sum(0)[0]
-        return self.taylor.evolve(change, start), logs
+        size = norm(jnp.moveaxis(quiet, -1, 0)).max()
+        ladder = _Ladder(quiet, clicks, powers)
+        return evolve(ladder, start, Size(size, size), more=2 * self.max_counts), logs
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         states, logs = self._evolve(state)
@@ -247,6 +230,21 @@ class DisplacedCountsStage(AbstractStage, AbstractSteered):
     def footprint(self) -> int:
         counters, size = self.clicks.shape[-3:-1]
         return 3 * count_powers(counters, self.max_counts).size + (counters + 1) * size
+
+
+class _Ladder(eqx.Module):
+    """Each lane's own maps, on `(counts, d², lanes)` states."""
+
+    quiet: Array
+    clicks: Array
+    powers: Powers = eqx.field(static=True)
+
+    def __call__(self, states: Array) -> Array:
+        result, exponents = _times(self.quiet, states), self.powers.exponents.astype(states.dtype)
+        for k, click in enumerate(self.clicks):
+            earlier = raised(self.powers, k, states, lambda same: same)
+            result += exponents[:, k, None, None] * _times(click, earlier)
+        return result
 
 
 def _times(matrices: Array, states: Array) -> Array:

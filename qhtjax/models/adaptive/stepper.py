@@ -9,6 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.exponential import LARGEST_NORM
+from qhtjax.linear.sparse import dense
 from qhtjax.models.adaptive.block_form import BlockForm
 from qhtjax.models.adaptive.phased import PhasedStage
 from qhtjax.models.adaptive.steered import Settings, is_steered, steer
@@ -19,7 +21,6 @@ from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.coordinates import functional
-from qhtjax.solvers.formats import dense
 from qhtjax.solvers.rows import Rows
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import complex_dtype, is_differentiated
@@ -40,13 +41,6 @@ class Memory(NamedTuple):
     controls: tuple
 
 
-class Limits(NamedTuple):
-    """The largest `Σ|α|²dt` of the controllers' oscillators that the plan has room for."""
-
-    stiff: Any
-    counts: Any
-
-
 class AdaptiveStepper(AbstractStepper):
     """Steps `joint` with the settings that each lane's `controls` choose at the start of a bin."""
 
@@ -54,7 +48,7 @@ class AdaptiveStepper(AbstractStepper):
     joint: QuantumStepper
     controls: tuple[Wired, ...]
     clock: Clock
-    limits: Limits
+    room: Any  # the largest `Σ|α|²dt` of the controllers' oscillators for which counts are prepared
 
     @property
     def dtype(self) -> np.dtype:
@@ -138,8 +132,8 @@ class AdaptiveStepper(AbstractStepper):
         spectra = [stage.spectrum for stage in stages if stage.spectrum is not None]
         fault = worst(
             flag(Status.NOT_FINITE, ~jnp.isfinite(size + phases.sum(0))),
-            flag(Status.TOO_STIFF, size > self.limits.stiff),
-            flag(Status.TOO_MANY_COUNTS, size > self.limits.counts),
+            flag(Status.TOO_STIFF, size > LARGEST_NORM / 8),
+            flag(Status.TOO_MANY_COUNTS, size > self.room),
             *(flag(Status.STRONG_DERIVATIVE, each.strong.any()) for each in spectra),
         )
         return dataclasses.replace(self.joint, maps=steer(maps, settings)), fault

@@ -15,13 +15,14 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import times
 from qhtjax.models.adaptive.wiring import Wired
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.coordinates import to_coordinates, to_matrix
 from qhtjax.solvers.counts import count_powers, count_weights, counts_stage
-from qhtjax.solvers.generator import Flow, Generator, weighted
+from qhtjax.solvers.generator import Flow, Generator
 from qhtjax.solvers.ramps import in_turn
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.series import Series, expand
@@ -52,7 +53,7 @@ class SwitchedGenerator(Generator):
         shifts = amplitudes.conj() * (self.counters + amplitudes * self.identity[None] / 2)
         parts = [quiet, *self.clicks] if clicks else [quiet]
         return Flow(
-            quiet.drift - weighted(self.counter_efficiencies, shifts).sum(0),
+            quiet.drift - times(self.counter_efficiencies, shifts).sum(0),
             jnp.concatenate([part.jumps for part in parts]),
             jnp.concatenate([part.weights for part in parts]),
         )

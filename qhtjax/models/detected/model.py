@@ -10,7 +10,6 @@ import numpy as np
 
 from qhtjax.models.classical.markov import MarkovModel
 from qhtjax.models.classical.motion import known
-from qhtjax.models.density_form import DensityForm
 from qhtjax.models.detected import jumps, moments
 from qhtjax.models.detected.ages import count_ages
 from qhtjax.models.detected.chain import Chain, Settings
@@ -20,7 +19,6 @@ from qhtjax.models.gaussian.kalman_bucy import GaussianState
 from qhtjax.models.gaussian.model import GaussianModel
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, check_models
 from qhtjax.models.mixture.model import MixtureModel
-from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.solvers.near_identity import LARGEST_NORM
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.status import Status, enforce, flag, python_integer, worst
@@ -204,8 +202,8 @@ class DetectedModel(AbstractModel):
             exact = planning.plan(system, start, clock, solver, dtype, chain.floor, self._variables)
             return eqx.tree_at(lambda x: x.status, exact, worst(status, exact.status))
 
-        ideal = model.plan(clock, solver=solver, dtype=dtype, max_counts=0, draws=False)
-        form: Any = DensityForm(ideal) if isinstance(ideal, QuantumStepper) else ideal.linear_form()
+        ideal = model.as_linear().plan(clock, solver=solver, dtype=dtype, max_counts=0, draws=False)
+        form: Any = ideal.linear_form()
         planned = form.stepper.status
         common: dict[str, Any] = {"form": form, "chain": chain, "order": self.order}
         if isinstance(model, MarkovModel):

@@ -19,6 +19,7 @@ import numpy as np
 from jax import Array
 from jax.scipy.special import ndtr
 
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.detected.chain import Chain
 from qhtjax.models.detected.laws import Law, root
 from qhtjax.models.detected.normal import Normal, apply, solve, triangular
@@ -29,7 +30,6 @@ from qhtjax.models.linear_form import AbstractLinearForm, Space
 from qhtjax.models.quantum.timeline import hardest
 from qhtjax.solvers import holding, rows
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.holding import Hold
 from qhtjax.solvers.pulses import classes_after
 from qhtjax.status import Status, flag, worst

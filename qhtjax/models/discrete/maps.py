@@ -9,9 +9,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import dagger
 from qhtjax.models.discrete.kraus import effects
 from qhtjax.solvers import rows
-from qhtjax.solvers.coordinates import dagger, functional, to_coordinates, to_matrix
+from qhtjax.solvers.coordinates import functional, to_coordinates, to_matrix
 from qhtjax.solvers.rows import Matrix, Rows
 from qhtjax.tracing import is_concrete, run_once
 

@@ -24,7 +24,7 @@ from qhtjax.models.mixture.model import MixtureModel
 from qhtjax.models.quantum import planning as quantum
 from qhtjax.models.quantum.equation import MasterEquation, check_size
 from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.models.quantum.stepper import QuantumStepper
+from qhtjax.models.quantum.stepper import UNROLLED, QuantumStepper
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome
 from qhtjax.solvers.classical.midpoint import Midpoint
@@ -108,7 +108,9 @@ def _quantum(model: QuantumModel, clock: Clock, **options: Any) -> Planned:
     options["truncated"] = model.truncated
     stepper = quantum.plan(model._equation, model.initial, clock, **options)
     # A gap mixes the state, and can fill coordinates that this record's outcomes do not.
-    stepper = dataclasses.replace(stepper, pure=None, support=tuple(range(model.dimension**2)))
+    stepper = dataclasses.replace(
+        stepper, pure=None, support=tuple(range(min(model.dimension, UNROLLED) ** 2))
+    )
     solver = options["solver"] if isinstance(options["solver"], Splitting) else None
     return stepper, _unobserved(stepper, clock, solver)
 
@@ -129,7 +131,7 @@ def _hybrid(model: HybridModel, clock: Clock, **options: Any) -> Planned:
     stepper: Any = model.plan(clock, **options)
     own = stepper.systems.example.solver
     # The steps of the system must still alternate with those of the hidden process.
-    solver = Splitting(substeps=own.steps, taylor_steps=4 * (getattr(own, "taylor_steps", 1) or 1))
+    solver = Splitting(substeps=own.steps)
     systems = stepper.systems.transform(lambda each: _unobserved(each, clock, solver))
     return stepper, dataclasses.replace(
         stepper, systems=systems, status=systems.map(lambda each: each.status).max()

@@ -6,15 +6,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qhtjax.linear.sparse import norm
 from qhtjax.models.gaussian.system import LinearSystem, white_noise
-from qhtjax.solvers.near_identity import (
-    NearIdentity,
-    halvings,
-    norm,
-    repeat,
-    taylor_change,
-    taylor_order,
-)
+from qhtjax.solvers.near_identity import NearIdentity, halvings, repeat, taylor_change, taylor_order
 from qhtjax.solvers.rows import power_of_two
 
 

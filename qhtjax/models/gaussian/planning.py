@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import norm
 from qhtjax.models.gaussian.binning import Transition, transition, varying_transition
 from qhtjax.models.gaussian.gains import Motion, to_row, update
 from qhtjax.models.gaussian.kalman_bucy import GaussianState
@@ -21,8 +22,8 @@ from qhtjax.models.gaussian.system import (
     white_noise,
 )
 from qhtjax.models.interface import AbstractStepper, Clock
-from qhtjax.models.modulated import pin_functions
-from qhtjax.solvers.near_identity import LARGEST_NORM, norm
+from qhtjax.models.modulated import lift_functions
+from qhtjax.solvers.near_identity import LARGEST_NORM
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver
 from qhtjax.solvers.stock import LARGEST_STEP, Stock
 from qhtjax.status import Status, flag, worst
@@ -55,7 +56,7 @@ def plan(
     status = worst(start_status(*start), clock.check_lengths(system.array_lengths))
     if system.has_functions:
         status = worst(status, clock.check_resolution())
-    system = pin_functions(system)
+    system = lift_functions(system)
     scaled, mean, covariance, scales = in_natural_units(system, *start, float(clock.dt))
     mean = mean.astype(dtype)
 

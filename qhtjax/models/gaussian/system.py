@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from qhtjax.models.modulated import AbstractComposite, AbstractOperatorSum, as_array, terms
+from qhtjax.models.modulated import AbstractOperatorSum, as_array, terms
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module
 
@@ -85,7 +85,7 @@ def value_at(value: Any, rank: int, time: Any, bin: Any) -> Any:
     return jnp.asarray(value)[jnp.minimum(bin, len(value) - 1)]
 
 
-class Combined(AbstractComposite):
+class Combined(eqx.Module):
     function: Callable
     values: tuple[Any, ...]
     ranks: tuple[int, ...] = eqx.field(static=True)

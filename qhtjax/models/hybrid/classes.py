@@ -11,7 +11,7 @@ from qhtjax.models.classical.layers import class_members
 from qhtjax.models.classical.motion import known
 from qhtjax.models.classical.process import Process
 from qhtjax.models.hybrid.nodes import Nodes
-from qhtjax.solvers.classes import MOST_LINKED, Classes, closure, find_classes
+from qhtjax.solvers.classes import MOST_LINKED, Classes, as_matrix, closure, find_classes
 from qhtjax.solvers.pulses import Pulses, is_pulsed
 from qhtjax.tracing import array_module, is_concrete
 
@@ -25,7 +25,9 @@ def hybrid_classes(
     within = np.ones((nodes, levels, levels), bool)
     if (own := steppers.example.classes) is not None:
         pulsed = isinstance(own, Pulses)
-        found = steppers.map(lambda x: x.links if pulsed else (x.classes.links,) * 2)
+        found = steppers.map(
+            lambda x: tuple(map(as_matrix, x.links)) if pulsed else (x.classes.links,) * 2
+        )
         links, lasting = found if (seen := known(found)) is None else seen
         if pulsed and is_pulsed(links, lasting) and (pulses := _pulses(hidden, steppers, ahead)):
             return pulses, None

@@ -15,9 +15,10 @@ from qhtjax.models.classical.functions import flatten_points, tracing_advice
 from qhtjax.models.classical.hidden import Memory
 from qhtjax.models.hybrid import planning
 from qhtjax.models.hybrid.equation import HybridEquation
-from qhtjax.models.hybrid.nodes import Nodes, lift_functions
+from qhtjax.models.hybrid.nodes import Nodes
 from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
 from qhtjax.models.linear_form import Space
+from qhtjax.models.modulated import lift_functions
 from qhtjax.models.quantum.equation import as_density_matrix
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.solvers.holding import nothing_held

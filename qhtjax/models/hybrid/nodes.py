@@ -5,9 +5,7 @@ from typing import Any
 
 import equinox as eqx
 import jax
-import jax.numpy as jnp
 
-from qhtjax.models.lifted import Lifted
 from qhtjax.tracing import is_concrete
 
 
@@ -45,15 +43,3 @@ class Nodes(eqx.Module):
             return function(eqx.combine(varying, self.common), *each)
 
         return jax.vmap(one, axis_size=self.count)(self.varying, *arguments)
-
-
-def lift_functions(tree: Any) -> Any:
-    """`tree` with the traced values that its functions of time close over, such as x, as leaves."""
-
-    def lift(leaf: Any) -> Any:
-        if not callable(leaf):
-            return leaf
-        lifted = Lifted.of(lambda time: jnp.asarray(leaf(time)), 0.0)
-        return leaf if is_concrete(lifted) else lifted
-
-    return jax.tree.map(lift, tree)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import dense, times
 from qhtjax.models.classical import motion as moving
 from qhtjax.models.classical.guard import Guard
 from qhtjax.models.classical.motion import known
@@ -18,7 +19,7 @@ from qhtjax.models.hybrid.nodes import Nodes
 from qhtjax.models.hybrid.stepper import HybridStepper
 from qhtjax.models.interface import LONGEST_BLOCK, Clock, NoiseShape
 from qhtjax.models.linear_form import Space
-from qhtjax.models.modulated import pin_functions
+from qhtjax.models.modulated import lift_functions
 from qhtjax.models.quantum import planning as quantum
 from qhtjax.models.quantum.model import QuantumModel
 from qhtjax.models.quantum.offsets import needed_centring
@@ -28,17 +29,12 @@ from qhtjax.solvers.centring import Centring
 from qhtjax.solvers.classical.offset import summed_bins
 from qhtjax.solvers.classical.transport import AbstractMotion, AbstractTransport
 from qhtjax.solvers.counts import count_limit
-from qhtjax.solvers.formats import dense
-from qhtjax.solvers.generator import weighted
 from qhtjax.solvers.solver import TOLERANCE
 from qhtjax.solvers.splitting import Splitting
-from qhtjax.solvers.stages import TAYLOR_REACH
 from qhtjax.solvers.substeps import Lattice
 from qhtjax.solvers.survey import Survey
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, compiled
-
-_MOST_TAYLOR_STEPS = 1000
 
 
 def plan(
@@ -102,9 +98,11 @@ def plan(
 
 
 def _timeline(system: QuantumModel, clock: Clock, dtype: np.dtype) -> Timeline:
-    equation = pin_functions(system._equation).map_matrices(dense)
+    equation = lift_functions(system._equation).map_matrices(dense)
     centring = needed_centring(equation, clock.dt, dtype)
-    return Timeline(equation, clock if equation.varies else Clock(clock.dt, 1), dtype, centring)
+    watch = equation.dimension > quantum.ALL_LEVELS_MATTER
+    own_clock = clock if equation.varies else Clock(clock.dt, 1)
+    return Timeline(equation, own_clock, dtype, centring, watch=watch)
 
 
 def _survey(
@@ -127,7 +125,7 @@ def _survey(
         at = jax.lax.stop_gradient(timeline.at(bin, 0.5)).per_step(dt)
         turn = at.hamiltonian - at.identity * jnp.diagonal(at.hamiltonian).mean()
         seen = jnp.concatenate([turn[None], at.measured, at.dissipators / 2]).ravel()
-        clicks = weighted(jnp.sqrt(at.counter_efficiencies), at.displaced).ravel()
+        clicks = times(jnp.sqrt(at.counter_efficiencies), at.displaced).ravel()
         seen = jnp.concatenate([seen, clicks]) / math.sqrt(at.dimension)
         return 2 * jnp.concatenate([seen.real, seen.imag, jnp.sqrt(at.dark_rates)])
 
@@ -138,7 +136,7 @@ def _survey(
     first = jnp.zeros((), jnp.int32)
     values = timelines.map(lambda timeline: effects(timeline, first))
     values = jax.lax.fori_loop(first + 1, timelines.example.clock.bins.max(), widest, values)
-    inner, valid = jax.tree.map(lambda leaf: leaf.max(0), timelines.map(Timeline.survey))
+    inner, valid = jax.tree.map(lambda leaf: leaf.max(0), timelines.map(lambda x: x.survey()[:2]))
     outer = moving.survey(process, values, dt, bins, steps)
     return inner, outer, valid, timelines.map(has_offset).any()
 
@@ -152,15 +150,10 @@ def _resolve(
     counts: int,
 ) -> Splitting:
     """The settings that the system's own plan would choose, if its values were not traced."""
-    own = float(inner.error) * (system.dimension <= quantum._ALL_LEVELS_MATTER)
     lattice = Lattice(1, *system.channels, counts, 2)
-    error, numbers = max(own, float(outer.worst)), nodes * system.dimension**2
+    error, numbers = max(float(inner.error), float(outer.worst)), nodes * system.dimension**2
     steps = moving.substeps_for(solver, error, lattice, numbers)
-    size = float(inner.norm) / steps / (1 if system.channels[1] or not system.channels[0] else 2)
-    taylor = solver.taylor_steps or math.ceil(np.clip(size / TAYLOR_REACH, 1, _MOST_TAYLOR_STEPS))
-    return dataclasses.replace(
-        solver, substeps=steps, taylor_steps=taylor, max_counts=counts or None
-    )
+    return dataclasses.replace(solver, substeps=steps, max_counts=counts or None)
 
 
 def _transport(motion: AbstractMotion, dt: Array, steps: int) -> AbstractTransport:

@@ -29,7 +29,7 @@ from qhtjax.solvers.classical.emission import choose_node
 from qhtjax.solvers.classical.midpoint import Midpoint
 from qhtjax.solvers.classical.offset import Offset
 from qhtjax.solvers.classical.transport import AbstractTransport
-from qhtjax.solvers.coordinates import relative_weights, rescale, trace
+from qhtjax.solvers.coordinates import populations, relative_weights, rescale, trace
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.substeps import Substeps
 from qhtjax.status import worst
@@ -152,7 +152,9 @@ class HybridStepper(AbstractHiddenStepper):
     def leaks(self) -> Array | None:
         if self.systems.example.leaks is None:
             return None
-        return self.systems.map(lambda system: system.leaks.entries).ravel()
+        return self.systems.map(
+            lambda x: jax.grad(lambda state: x.leaks(state)[0, 0])(x.initial[:, None])
+        ).ravel()
 
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
         state, log = super().absorb(shared, state, outcome)
@@ -218,7 +220,7 @@ class HybridStepper(AbstractHiddenStepper):
     def review(self, state: State, drawn: bool) -> Array:
         """Large systems have their step judged on the last state, summed over the nodes."""
         vector = self._by_node(state).sum(0)
-        last = quantum.State(vector, vector if self.systems.example.watch else None, None)
+        last = quantum.State(vector, populations(vector), None)
         systems = self.systems.map(lambda system: system.review(last, False))
         leaked = [] if state.leaked is None else [truncation.status(state.leaked)]
         return worst(super().review(state, drawn), systems.max(), *leaked)

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from qhtjax.linear.sparse import Operator, Sparse, dagger, stack, times
 from qhtjax.models.detectors import (
     AbstractCurrentDetector,
     AbstractDetector,
@@ -16,10 +17,9 @@ from qhtjax.models.detectors import (
     dark_rate_status,
     efficiency_status,
 )
+from qhtjax.models.matrices import AbstractMatrix, as_sparse
 from qhtjax.models.modulated import OperatorSum, Term, evaluate, map_matrices, sample, terms
-from qhtjax.solvers.coordinates import dagger
 from qhtjax.solvers.generator import Generator, above_zero
-from qhtjax.solvers.sparse import AbstractOperator, Banded, probes
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, complex_dtype
 
@@ -28,15 +28,30 @@ _LARGEST_MATRIX = 4096  # levels of a density matrix
 
 
 class MasterEquation(eqx.Module):
+    """Attributes:
+    plain: For each detector, whether its phase or local oscillator is known to be 0, so that
+        sparse operators need no room for it. Empty if that is not known.
+    """
+
     hamiltonian: Any
     dissipators: tuple[Any, ...]
     detectors: tuple[AbstractDetector, ...]
     dimension: int = eqx.field(static=True)
+    plain: tuple[bool, ...] = eqx.field(static=True, default=())
 
     @property
     def operators(self) -> list[Any]:
         driven = [] if self.hamiltonian is None else [self.hamiltonian]
         return [*driven, *self.dissipators, *(detector.operator for detector in self.detectors)]
+
+    @property
+    def matrices(self) -> list[Any]:
+        return [term.operator for operator in self.operators for term in terms(operator)]
+
+    @property
+    def is_sparse(self) -> bool:
+        """Whether the jump operators are `Sparse`, or the Hamiltonian if there are none."""
+        return any(isinstance(each, Sparse) for each in self.matrices[-1:])
 
     @property
     def coefficients(self) -> list[Any]:
@@ -86,77 +101,75 @@ class MasterEquation(eqx.Module):
         return np.argsort(np.argsort(counted, kind="stable"))
 
     def map_matrices(self, function: Callable[[Any], Any]) -> "MasterEquation":
-        return self._with_operators([map_matrices(function, each) for each in self.operators])
+        return self.with_operators([map_matrices(function, each) for each in self.operators])
 
     def with_coefficients(self, values: list[Any]) -> "MasterEquation":
         """The equation whose `coefficients` are `values`."""
         given = iter(values)
         sums = [tuple(Term(next(given), x.operator) for x in terms(y)) for y in self.operators]
-        changed = self._with_operators(list(map(OperatorSum, sums)))
+        changed = self.with_operators(list(map(OperatorSum, sums)))
         detectors = tuple(
             eqx.tree_at(lambda x: x.settings, each, tuple(next(given) for _ in each.settings))
             for each in changed.detectors
         )
         return dataclasses.replace(changed, detectors=detectors)
 
-    def _with_operators(self, changed: list[Any]) -> "MasterEquation":
+    def with_operators(self, changed: list[Any]) -> "MasterEquation":
         hamiltonian = None if self.hamiltonian is None else changed.pop(0)
         dissipators = tuple(changed.pop(0) for _ in self.dissipators)
         detectors = tuple(
             eqx.tree_at(lambda each: each.operator, detector, operator)
             for detector, operator in zip(self.detectors, changed, strict=True)
         )
-        return MasterEquation(hamiltonian, dissipators, detectors, self.dimension)
+        return MasterEquation(hamiltonian, dissipators, detectors, self.dimension, self.plain)
 
     def generator(self, time: Any, dtype: Any, bin: Any = None) -> Generator:
         """The operators at `time`, which lies in `bin`, with the precision of `dtype`."""
-        wide, shape = complex_dtype(dtype), (self.dimension,) * 2
+        wide, size = complex_dtype(dtype), self.dimension
+        one: Any = Sparse.identity(size, wide) if self.is_sparse else np.eye(size, dtype=wide)
+        plain = {id(x) for x, known in zip(self.detectors, self.plain, strict=False) if known}
 
-        def matrix(operator: Any) -> Any:
+        def matrix(operator: Any) -> Operator:
             return evaluate(operator, time, bin, dtype)
 
-        def matrices(values: list[Any]) -> Any:
-            return jnp.stack(values) if values else jnp.zeros((0, *shape), wide)
-
         def settings(values: list[Any], dtype: Any = dtype) -> Any:
-            return jnp.asarray([sample(value, time, bin, dtype) for value in values], dtype)
+            values = [sample(value, time, bin, dtype) for value in values]
+            return array_module(values).asarray(values, dtype)
 
-        currents = [
-            (amplitude * matrix(detector.operator), detector.efficiency)
-            for detector in self.current_detectors
-            for amplitude in detector.amplitudes(*settings(list(detector.settings[1:]), wide))
-        ]
-        counters = matrices([matrix(counter.operator) for counter in self.counters])
-        oscillators = settings([counter.local_oscillator for counter in self.counters], wide)
+        def measured(detector: Any) -> list[Operator]:
+            operator = matrix(detector.operator)
+            if id(detector) in plain and len(detector.kinds) == 1:
+                return [operator]
+            amplitudes = detector.amplitudes(*settings(list(detector.settings[1:]), wide))
+            return [times(amplitude, operator) for amplitude in amplitudes]
+
+        currents = [(x, each) for each in self.current_detectors for x in measured(each)]
+        efficiencies = [above_zero(sample(x.efficiency, time, bin, dtype)) for _, x in currents]
+        counters = displaced = stack([matrix(counter.operator) for counter in self.counters], one)
+        oscillators = np.zeros(len(counters), dtype if self.plain else wide)
+        if any(id(counter) not in plain for counter in self.counters):
+            oscillators = settings([counter.local_oscillator for counter in self.counters], wide)
+            displaced = counters + times(oscillators, one)
         return Generator(
-            jnp.zeros(shape, wide) if self.hamiltonian is None else matrix(self.hamiltonian),
-            matrices([matrix(operator) for operator in self.dissipators]),
-            matrices([operator for operator, _ in currents]),
-            jnp.asarray([above_zero(sample(x, time, bin, dtype)) for _, x in currents], dtype),
+            one * 0 if self.hamiltonian is None else matrix(self.hamiltonian),
+            stack([matrix(operator) for operator in self.dissipators], one),
+            stack([operator for operator, _ in currents], one),
+            array_module(efficiencies).asarray(efficiencies, dtype),
             counters,
             settings([counter.efficiency for counter in self.counters]),
             settings([counter.dark_rate for counter in self.counters]),
             oscillators,
-            counters + oscillators[:, None, None] * jnp.eye(self.dimension, dtype=wide)[None],
+            displaced,
         )
 
 
 def is_hermitian(matrix: Any) -> Any:
     """Compared element by element, so that one large frequency hides no fault in a small one."""
-    if isinstance(matrix, AbstractOperator):
-        return _is_hermitian_operator(matrix)
+    matrix = as_sparse(matrix) if isinstance(matrix, AbstractMatrix) else matrix
     size = abs(matrix) + abs(dagger(matrix))
-    allowed = INPUT_TOLERANCE * size + 16 * jnp.finfo(matrix.dtype).eps * size.max()
-    return (abs(matrix - dagger(matrix)) <= allowed).all()
-
-
-def _is_hermitian_operator(matrix: AbstractOperator) -> Any:
-    """A sparse one is compared row by row, and its diagonal on its own."""
-    outside = matrix - Banded.from_diagonal(matrix.diagonal)
-    excess = (outside - outside.dagger).apply(probes(matrix.dimension, 1, matrix.dtype))[:, 0]
-    rounding = 16 * jnp.finfo(matrix.dtype).eps * matrix.column_sums.max()
-    real = abs(matrix.diagonal.imag) <= INPUT_TOLERANCE * abs(matrix.diagonal) + rounding
-    return (real & (abs(excess) <= 2 * INPUT_TOLERANCE * outside.column_sums + rounding)).all()
+    excess = abs(matrix - dagger(matrix)) - size * INPUT_TOLERANCE
+    size, excess = (x.values if isinstance(x, Sparse) else x for x in (size, excess))
+    return (excess <= 16 * float(jnp.finfo(matrix.dtype).eps) * size.max(initial=0)).all()
 
 
 def finite_status(*arrays: Any) -> Any:

@@ -14,17 +14,18 @@ from qhtjax.models.adaptive import planning as adaptive
 from qhtjax.models.adaptive.detector import Adaptive, plain_detectors
 from qhtjax.models.adaptive.wiring import Wired, wire
 from qhtjax.models.detectors import AbstractDetector, Homodyne
-from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock
+from qhtjax.models.interface import AbstractModel, AbstractStepper, Clock, Purpose
+from qhtjax.models.matrices import as_sparse
 from qhtjax.models.modulated import as_array, as_operator, terms
-from qhtjax.models.quantum import equation, routes
+from qhtjax.models.quantum import equation, planning
 from qhtjax.models.quantum.equation import MasterEquation
+from qhtjax.models.quantum.stepper import KetMemory, initial_memory
 from qhtjax.models.quantum.truncation import Truncated, as_truncated
 from qhtjax.models.quantum.variances import convert_variances
 from qhtjax.solvers.coordinates import to_coordinates, to_matrix
-from qhtjax.solvers.sparse import total
 from qhtjax.solvers.terms import Diffusion, Drift, refuse_counters
 from qhtjax.status import Status, enforce, flag
-from qhtjax.tracing import complex_dtype, is_concrete, real_dtype
+from qhtjax.tracing import array_module, complex_dtype, is_concrete, real_dtype
 
 
 class QuantumModel(AbstractModel):
@@ -109,7 +110,9 @@ class QuantumModel(AbstractModel):
         parts = () if self.hamiltonian is None else terms(self.hamiltonian)
         constant = all(not callable(p.coefficient) and not p.coefficient.ndim for p in parts)
         if parts and constant and is_concrete(parts):
-            whole = total([p.coefficient * p.operator for p in jax.tree.map(np.asarray, parts)])
+            whole = sum(
+                as_sparse(p.operator).astype(complex) * np.asarray(p.coefficient) for p in parts
+            )
             whole = whole.astype(complex_dtype(real_dtype(*(p.operator for p in parts))))
             enforce(None, equation.finite_status(*jax.tree.leaves(whole)))
             enforce(None, flag(Status.NOT_HERMITIAN, ~equation.is_hermitian(whole)))
@@ -166,7 +169,7 @@ class QuantumModel(AbstractModel):
 
     @property
     def _matrices(self) -> list[Any]:
-        return [term.operator for operator in self._equation.operators for term in terms(operator)]
+        return self._equation.matrices
 
     @property
     def gives_kets(self) -> bool:
@@ -175,42 +178,46 @@ class QuantumModel(AbstractModel):
         That is, no `dissipators`, and efficiencies of 1 and dark rates of 0 that are not traced.
         Adaptive detectors always give density matrices.
         """
-        return not self.controllers and routes.gives_kets(self._equation, self.initial)
+        large = self.dimension > planning.SHOWN_AS_MATRICES and not self.controllers
+        return large and planning.has_exact_kets(self._equation, self.initial)
 
     def initial_state(self) -> Array:
-        if self.controllers:
-            return jnp.asarray(equation.as_density_matrix(self.initial), complex_dtype(self.dtype))
-        return routes.initial_state(self._equation, self.initial, self.dtype)
+        if self.gives_kets:
+            ket = self.initial / array_module(self.initial).linalg.norm(self.initial)
+            return jnp.asarray(ket, complex_dtype(self.dtype))
+        equation.check_size(self.dimension, planning.KETS_NEED)
+        return jnp.asarray(equation.as_density_matrix(self.initial), complex_dtype(self.dtype))
 
     def initial_memory(self) -> Any:
         if self.controllers:
             return adaptive.initial_memory(self._equation, self.controllers, self.initial_state())
-        return routes.initial_memory(self.initial_state())
+        return initial_memory(self.initial_state())
 
     def resumed(self, memory: Any) -> "QuantumModel":
-        if self.controllers:
+        """A stream that has held a density matrix goes on with one."""
+        return self if isinstance(memory, KetMemory) else self.as_linear()
+
+    def as_linear(self) -> "QuantumModel":
+        if not self.gives_kets:
             return self
-        return eqx.tree_at(lambda model: model.initial, self, routes.resumed(self.initial, memory))
+        equation.check_size(self.dimension, "A linear filter needs them.")
+        return eqx.tree_at(lambda x: x.initial, self, equation.as_density_matrix(self.initial))
 
     def plan(
         self, clock: Clock, *, solver: Any, dtype: Any, max_counts: int | None, draws: bool
     ) -> AbstractStepper:
-        run = self.initial, clock, solver, dtype, max_counts, draws, self.truncated
+        run = self.initial, clock, solver, dtype, max_counts, draws
         if self.controllers:
-            return adaptive.plan(self._equation, self.controllers, *run)
-        return routes.plan(self._equation, *run)
+            return adaptive.plan(self._equation, self.controllers, *run, self.truncated)
+        return planning.plan(self._equation, *run, truncated=self.truncated, kets=self.gives_kets)
 
-    def plan_alone(
-        self, clock: Clock, *, solver: Any, dtype: Any, trajectories: int, kets: bool = False
-    ) -> AbstractStepper:
+    def plan_for(self, purpose: Purpose, clock: Clock, **options: Any) -> AbstractStepper:
         if self.controllers:
-            options = {"solver": solver, "dtype": dtype}
-            return super().plan_alone(clock, **options, trajectories=trajectories, kets=kets)
-        if kets and not routes.allows_kets(self._equation, self.initial):
-            raise ValueError(routes.KETS_NEED)
-        run = self.initial, clock, solver, dtype, None, True, self.truncated
-        plan = routes.plan_kets if kets else routes.plan
-        return plan(self._equation, *run, alone=trajectories)
+            return super().plan_for(purpose, clock, **options)
+        if purpose.kets and not planning.loses_nothing(self._equation, self.initial):
+            raise ValueError(planning.KETS_NEED)
+        options |= {"truncated": self.truncated, "kets": purpose.kets or self.gives_kets}
+        return planning.plan(self._equation, self.initial, clock, purpose=purpose, **options)
 
     # The linear filtering equation df = 𝓛f dt + Σ 𝒞f dY, for diffrax. The likelihood is tr f.
 

@@ -3,15 +3,15 @@
 import math
 from typing import Any
 
-import jax
 import numpy as np
 
+from qhtjax.linear.sparse import absolute_sums, diagonal
 from qhtjax.models.interface import Clock
+from qhtjax.models.matrices import as_sparse
 from qhtjax.models.modulated import terms
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.models.quantum.timeline import envelope
 from qhtjax.solvers.centring import LEAST_CENTRE, Centring
-from qhtjax.solvers.formats import structured
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, held, is_concrete
 
@@ -19,7 +19,7 @@ _MOST_UNCENTRED = 8.0  # in the units of one bin; it costs float32 about 2e-5 na
 
 
 def needed_centring(equation: MasterEquation, dt: Any, dtype: Any) -> Centring:
-    """For dense operators. A traced matrix is taken to need it only in float32."""
+    """A traced matrix with a diagonal is taken to need it only in float32."""
 
     def largest(factor: Any) -> float:
         known = not callable(factor) and is_concrete(factor)
@@ -27,11 +27,11 @@ def needed_centring(equation: MasterEquation, dt: Any, dtype: Any) -> Centring:
 
     def may_need(operator: Any) -> bool:
         parts = terms(operator)
-        if not is_concrete([part.operator for part in parts]):
-            return dtype == np.float32
-        matrices = [np.asarray(part.operator) for part in parts]
-        means = [float(abs(x.diagonal().mean())) for x in matrices]
-        if len(parts) == 1 and 2 * means[0] <= abs(matrices[0]).max():  # as wide as its mean
+        matrices = [as_sparse(part.operator) for part in parts]
+        if not is_concrete(matrices):
+            return dtype == np.float32 and any(x.layout.has_diagonal for x in matrices)
+        means = [float(abs(diagonal(x).mean())) for x in matrices]
+        if len(parts) == 1 and 2 * means[0] <= abs(matrices[0]).values.max(initial=0):  # as wide
             return False
         sizes = (x * largest(part.coefficient) for x, part in zip(means, parts, strict=True) if x)
         return sum(sizes) > LEAST_CENTRE / math.sqrt(largest(dt))
@@ -45,11 +45,10 @@ def offset_status(equation: MasterEquation, clock: Clock, dtype: Any) -> Any:
 
     def excess(part: Any) -> Any:
         """By how much the mean of a term's matrix exceeds its spread."""
-        matrix = structured(held(part.operator))
-        matrix = jax.device_get(matrix) if is_concrete(matrix) else matrix
-        diagonal = matrix.diagonal
-        spreads = matrix.column_sums - abs(diagonal) + abs(diagonal - diagonal.mean())
-        return (abs(diagonal.mean()) - spreads.max()).astype(dtype)
+        matrix = as_sparse(held(part.operator))
+        levels = diagonal(matrix)
+        spreads = absolute_sums(matrix)[1] - abs(levels) + abs(levels - levels.mean())
+        return (abs(levels.mean()) - spreads.max()).astype(dtype)
 
     if dtype != np.float32:
         return np.int32(Status.OK)

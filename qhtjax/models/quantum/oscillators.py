@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
-from qhtjax.solvers.formats import structured
-from qhtjax.solvers.sparse import tally
-from qhtjax.tracing import array_module, is_concrete
+from qhtjax.linear.sparse import diagonal
+from qhtjax.models.matrices import as_sparse
+from qhtjax.tracing import array_module, held
 
 FEWEST_LEVELS = 4  # of a harmonic oscillator; fewer make a qutrit
 _FEWEST_ANHARMONIC = 6  # fewer make a transmon
@@ -29,14 +29,21 @@ class Elements(NamedTuple):
 
     @classmethod
     def of(cls, matrix: Any) -> "Elements":
-        operator, concrete = structured(matrix), is_concrete(matrix)
-        operator = jax.tree.map(np.asarray if concrete else jax.lax.stop_gradient, operator)
-        rows, columns, values = operator.entries
-        kept = (values != 0) & (rows != columns) if concrete else slice(None)
-        return cls(rows[kept], columns[kept], abs(values[kept]), operator.diagonal.real)
+        operator = held(as_sparse(matrix))
+        rows, columns, values = operator.elements
+        kept = np.flatnonzero(rows != columns)
+        places = (x[kept].astype(np.int32) for x in (rows, columns))
+        return cls(*places, abs(values[kept]), diagonal(operator).real)  # type: ignore[call-arg]
 
     def astype(self, dtype: Any) -> "Elements":
         return self._replace(sizes=self.sizes.astype(dtype), diagonal=self.diagonal.astype(dtype))
+
+
+def tally(values: Any, places: Any, size: int) -> Any:
+    """For each of `size` places, the sum of the `values` that belong there."""
+    if array_module(values, places) is np:
+        return np.bincount(places, values, size).astype(values.dtype)
+    return jax.ops.segment_sum(values, places, size)
 
 
 def oscillator_exits(terms: list[Elements], energies: int, dimension: int) -> Any:

@@ -10,7 +10,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import Operator, dagger, dense, stack
+from qhtjax.models.density_form import DensityForm
 from qhtjax.models.interface import AbstractStepper, NoiseShape
+from qhtjax.models.matrices import as_sparse, shows_zeros
 from qhtjax.models.modulated import as_matrix
 from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.equation import is_hermitian
@@ -19,13 +22,16 @@ from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.solvers import coordinates, holding, rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
 from qhtjax.solvers.centring import absorb_scaled
+from qhtjax.solvers.chain import in_bin
 from qhtjax.solvers.classes import Classes
-from qhtjax.solvers.coordinates import dagger, functional, to_coordinates, to_matrix
-from qhtjax.solvers.formats import dense
+from qhtjax.solvers.coordinates import to_coordinates
 from qhtjax.solvers.holding import Hold
+from qhtjax.solvers.ladder import counter_groups
 from qhtjax.solvers.pulses import Pulses
-from qhtjax.solvers.rows import Matrix, Rows
+from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.solver import AbstractBinSolver
+from qhtjax.solvers.states import AbstractStates, DensityMatrices
+from qhtjax.solvers.survey import Profile
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import (
     array_module,
@@ -35,14 +41,17 @@ from qhtjax.tracing import (
     is_differentiated,
 )
 
-_UNROLLED = 3  # levels up to which a state is a tuple of scalars
+UNROLLED = 3  # levels up to which a state is a tuple of scalars
+_FEWEST_LANES, _MOST_LANES = 16, 256  # of a tile
+_LARGEST_IN_LANES = 2**21  # footprint
 
 
 class State(NamedTuple):
     vector: Rows
-    visited: Array | None  # the sum of the states so far, if the step is to be judged on them
+    visited: Array | None  # the sum of the populations so far, if the step is to be judged on them
     hold: Hold | None
     leaked: Array | None = None  # see `truncation`
+    missed: Array | None = None  # see `Timeline.misses_clicks`
 
     @property
     def depths(self) -> Rows | None:
@@ -62,6 +71,16 @@ class KetMemory(NamedTuple):
     ket: Array
     held: Array  # see `holding.remember`
     leaked: Array
+
+
+def initial_memory(state: Array) -> KetMemory | Memory:
+    held, leaked = (
+        holding.nothing_held(len(state), state.real.dtype),
+        jnp.zeros((), state.real.dtype),
+    )
+    if state.ndim == 1:
+        return KetMemory(state, held, leaked)
+    return Memory(state, jnp.eye(len(state), dtype=state.dtype), held, leaked)
 
 
 def recall(memory: Memory | KetMemory, frame: Array, classes: Any) -> tuple[Array, Array]:
@@ -90,19 +109,37 @@ def as_observables(observables: Sequence[Any], dimension: int) -> list[Any]:
     return matrices
 
 
+def stepped_operators(
+    matrices: Sequence[Any], levels: Any, basis: Any, sparse: bool, dtype: Any
+) -> Operator:
+    """A stack of the user's `matrices`, on the `levels` and in the `basis` of a plan."""
+    wide = complex_dtype(dtype)
+    sparse = sparse and basis is None and all(map(shows_zeros, matrices))
+    if sparse:
+        matrices = [
+            as_sparse(x).restricted(np.array(levels)) if levels else as_sparse(x) for x in matrices
+        ]
+        return stack([x.astype(wide) for x in matrices], matrices[0])
+    matrices = [array_module(x).asarray(dense(x)) for x in matrices]
+    matrices = [x[np.ix_(levels, levels)] for x in matrices] if levels else matrices
+    matrices = matrices if basis is None else [rotate(x, basis) for x in matrices]
+    return array_module(matrices).asarray(matrices, wide)
+
+
 class Readout(eqx.Module):
     """The expectations of a stack of operators. `imaginary` is `None` for Hermitian ones."""
 
-    real: Matrix
-    imaginary: Matrix | None
+    real: Any
+    imaginary: Any
     elementwise: ClassVar[bool] = True  # on unrolled states
 
     @classmethod
-    def of(cls, operators: Any, hermitian: bool) -> "Readout":
-        parts = (operators + dagger(operators)) / 2, (operators - dagger(operators)) / 2j
-        return cls(
-            Matrix(functional(parts[0])), None if hermitian else Matrix(functional(parts[1]))
-        )
+    def of(
+        cls, operators: Operator, hermitian: bool, states: AbstractStates | None = None
+    ) -> "Readout":
+        """By default, on all the coordinates of density matrices."""
+        states = states or DensityMatrices(operators.shape[-1])
+        return cls(states.means(operators), None if hermitian else states.means(operators * -1j))
 
     def __call__(self, stepper: AbstractStepper, state: State, edge: Array) -> Array:
         real = rows.stack(self.real(state.vector)).T
@@ -111,8 +148,25 @@ class Readout(eqx.Module):
         return jax.lax.complex(real, rows.stack(self.imaginary(state.vector)).T)
 
 
+class Embedding(eqx.Module):
+    """The `levels` that are stepped, of the `dimension` of a model whose results may hold `kets`."""
+
+    levels: tuple[int, ...] = eqx.field(static=True)
+    dimension: int = eqx.field(static=True)
+    kets: bool = eqx.field(static=True)
+
+    def filled_up(self, states: Array, axes: int) -> Array:
+        places = np.full(self.dimension, len(self.levels), np.int32)
+        places[list(self.levels)] = np.arange(len(self.levels))
+        for axis in (
+            range(states.ndim - axes, states.ndim) if len(self.levels) < self.dimension else ()
+        ):
+            states = jnp.take(states, places, axis, fill_value=0)
+        return states
+
+
 class QuantumStepper(AbstractStepper):
-    """Filters a density matrix in real coordinates, in the given `basis`.
+    """Filters density matrices or kets in real coordinates, in the given `basis`.
 
     Attributes:
         maps: The map of every bin, or `None` if it varies.
@@ -120,9 +174,13 @@ class QuantumStepper(AbstractStepper):
         pure: `[1.0]` if the state stays pure; `[0.0]` or `None` if not.
         classes: The classes of levels to hold up, or `None`.
         support: The coordinates of `initial` that may be non-zero.
-        watch: Whether `review` judges the step on the states visited.
-        leaks: The functional of `truncation.leak_rates`, or `None`.
+        profile: For `review` to judge the step on the levels visited, or `None`.
+        embedding: Which levels are stepped, and how results show them.
+        leaks: The means of `truncation.leak_rates`, up to `largest_leak`, and of 1; or `None`.
+        variation: With a `profile`, `Survey.variation`.
         links: For `Pulses`, the `Survey.links` that are on in some bin, and those in every bin.
+        ramps: Whether kets are given clicks under a local oscillator that changes within a bin.
+        first: For kets, the number of the run's first bin.
         traced: Whether the maps were built from traced values.
     """
 
@@ -139,16 +197,39 @@ class QuantumStepper(AbstractStepper):
     solver: AbstractBinSolver = eqx.field(static=True)
     structure: Structure = eqx.field(static=True)
     support: tuple[int, ...] = eqx.field(static=True)
-    watch: bool = eqx.field(static=True)
     precision: np.dtype = eqx.field(static=True)
-    leaks: Matrix | None = None
+    leaks: Any = None
+    profile: Profile | None = None
+    embedding: "Embedding | None" = None
     links: Any = None
+    first: Any = None
+    largest_leak: Any = None
+    variation: Any = None
+    ramps: bool = eqx.field(static=True, default=False)
     traced: bool = eqx.field(static=True, default=False)
+
+    @property
+    def states(self) -> Any:
+        return self.structure.states
+
+    @property
+    def _is_sparse(self) -> bool:
+        return getattr(self.timeline and self.timeline.equation, "is_sparse", False)
 
     @property
     def unrolled(self) -> bool:
         """Products of matrices differentiate faster than a traced qutrit's many scalars."""
-        return self.structure.dimension <= _UNROLLED - self.traced
+        small = self.structure.dimension <= UNROLLED - self.traced
+        return small and not self.states.kets and not self._is_sparse
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether detectors act in opposite orders in odd and even bins."""
+        currents = len(self.structure.channels_by_detector)
+        stages = currents + len(counter_groups(self.structure))
+        return (
+            self.states.kets and stages > 1 and (stages > currents or not self.structure.commuting)
+        )
 
     @property
     def max_counts(self) -> int:
@@ -168,48 +249,80 @@ class QuantumStepper(AbstractStepper):
 
     @property
     def forgets(self) -> bool:
-        return not self.varies and self.classes is None and self.leaks is None
+        return (
+            not self.varies
+            and self.classes is None
+            and self.leaks is None
+            and self.embedding is None
+        )
 
     @property
     def noise_shape(self) -> NoiseShape:
-        return NoiseShape(self.structure.currents, 2 + self.structure.currents, self.solver.steps)
+        currents, turns = self.structure.currents, len(counter_groups(self.structure)[1:])
+        return NoiseShape(currents, 2 + currents + turns, self.solver.steps)
 
     @property
     def footprint(self) -> int:
         maps = self.maps or eqx.filter_eval_shape(self._build, np.zeros((), np.int32))
-        return self.structure.dimension**2 * maps.footprint
+        return self.states.size * maps.footprint
+
+    def tile(self, fitting: int, most: int) -> int:
+        """The sparse operation needs whole vectors of trajectories, more than it needs the cache."""
+        if not self._is_sparse or self.footprint > _LARGEST_IN_LANES:
+            return fitting
+        return min(max(2 * fitting, _FEWEST_LANES), _MOST_LANES)
 
     @property
     def state_size(self) -> int:
-        return 2 * self.structure.dimension**2
+        if self.embedding is None:
+            return 2 * self.structure.dimension**2
+        return 2 * self.embedding.dimension ** (2 - self.embedding.kets)
 
-    def start(self, lanes: int, memory: Memory | None = None) -> State:
-        unrolled, classes, held = self.unrolled, self.classes, None
+    def start(self, lanes: int, memory: Any = None) -> State:
+        """For kets, `memory` may also be a `(lanes, d)` array of them."""
+        states, classes, held = self.states, self.classes, None
         vector: Rows
-        if memory is not None:
-            vector, held = recall(memory, self._frame, classes)
-            vector = tuple(vector) if unrolled else vector
-        elif unrolled:
+        if memory is None and self.unrolled:
             filled = {i: jnp.full(lanes, self.initial[i], self.dtype) for i in self.support}
             vector = self._reachable(tuple(map(filled.get, range(len(self.initial)))))
-        else:
+        elif memory is None:
             vector = jnp.broadcast_to(self.initial[:, None], (len(self.initial), lanes))
-        visited = vector if self.watch else None
+        elif states.kets:
+            vector, held = self._recall_kets(memory)
+        else:
+            vector, held = recall(memory, self._frame, classes)
+            vector = tuple(vector) if self.unrolled else states.part_of(vector)
+        masses = states.populations(vector)
         leaked = None if self.leaks is None else jnp.zeros(lanes, self.dtype)
-        if memory is not None and memory.leaked is not None:
+        if getattr(memory, "leaked", None) is not None:
             leaked = memory.leaked.astype(self.dtype)
-        hold = Hold.start(classes, coordinates.populations(vector), held)
-        return State(vector, visited, hold, leaked)
+        visited = None if self.profile is None else rows.stack(masses)
+        missed = jnp.zeros(lanes, bool) if self.ramps else None
+        return State(vector, visited, Hold.start(classes, masses, held), leaked, missed)
+
+    def _recall_kets(self, memory: Any) -> tuple[Array, Any]:
+        states, held = self.states, None
+        kets = jnp.asarray(getattr(memory, "ket", memory)).astype(complex_dtype(self.dtype))
+        vector = states.from_arrays(kets if self.basis is None else kets @ self._frame.conj())
+        if isinstance(memory, KetMemory):
+            lifts, held = holding.renew(self.classes, states.populations(vector), memory.held)
+            vector = self._lifted(vector, lifts)
+        return states.normalised(vector)[0], held
+
+    def _lifted(self, vector: Rows, logs: Rows) -> Rows:
+        return self.states.by_diagonal(vector, None, rows.each(lambda log: jnp.exp(log / 2), logs))
 
     @property
     def _frame(self) -> Array:
         basis = np.eye(self.structure.dimension) if self.basis is None else self.basis
         return jnp.asarray(basis).astype(complex_dtype(self.dtype))
 
-    def suspend(self, state: State, edge: Array) -> Memory:
-        matrices = to_matrix(rows.stack(state.vector).T)
-        held = holding.remember(state.hold, coordinates.populations(rows.stack(state.vector)))
-        leaked = jnp.zeros(len(matrices), self.dtype) if state.leaked is None else state.leaked
+    def suspend(self, state: State, edge: Array) -> Memory | KetMemory:
+        held = holding.remember(state.hold, self.states.populations(rows.stack(state.vector)))
+        leaked = jnp.zeros(len(held), self.dtype) if state.leaked is None else state.leaked
+        if self.states.kets:
+            return KetMemory(self.condense(state, edge), held, leaked)
+        matrices = self.states.to_arrays(state.vector)
         return Memory(matrices, jnp.broadcast_to(self._frame, matrices.shape), held, leaked)
 
     def _reachable(self, vector: Rows) -> Rows:
@@ -227,10 +340,15 @@ class QuantumStepper(AbstractStepper):
     def _build(self, bin: Array) -> AbstractBinMap:
         return self.timeline.build(bin, self.solver, self.structure)
 
-    def prepare(self, bins: Array) -> AbstractBinMap | None:
-        if self.maps is not None:
-            return None
-        return self.timeline.build_all(bins, self.solver, self.structure)
+    def prepare(self, bins: Array) -> Any:
+        """The maps that vary. Kets also get the bin, and its parity in the stream."""
+        maps = None if self.maps else self.timeline.build_all(bins, self.solver, self.structure)
+        return (maps, bins, (self.first + bins) % 2 == 1) if self.states.kets else maps
+
+    def _maps(self, shared: Any) -> Any:
+        if self.states.kets:
+            return in_bin(self.maps or shared[0], shared[2])
+        return self.maps or shared
 
     def begin_block(self, state: State) -> State:
         if self.maps is None:
@@ -241,58 +359,94 @@ class QuantumStepper(AbstractStepper):
     def within_block(self, last: Array) -> "QuantumStepper":
         return dataclasses.replace(self, maps=self.maps and self.maps.within_block(last))
 
+    def _in_range(self, maps: AbstractBinMap, vector: Rows) -> tuple[Rows, Any]:
+        if maps.keeps_range:
+            return vector, 0.0
+        if self.states.kets:
+            return self.states.in_range(vector)
+        return coordinates.rescale_exactly(vector, self.states.weight(vector))
+
     def absorb(self, shared: Any, state: State, outcome: Outcome) -> tuple[State, Array]:
-        vector, scale = coordinates.rescale_exactly(state.vector)
+        maps, states = self._maps(shared), self.states
+        vector, scale = self._in_range(maps, state.vector)
         if not len(outcome.currents) + len(outcome.counts):  # a gap keeps an `Offset`'s sum exact
-            vector, scale = state.vector, jnp.zeros_like(scale)
+            vector, scale = state.vector, 0.0
         if self.leaks is not None and state.leaked is not None:
-            weight = coordinates.trace(vector)
-            leaving = rows.component(self.leaks(vector), 0) / jnp.where(weight > 0, weight, 1)
-            leaked = truncation.add_leak(state.leaked, leaving, self.leaks.entries)
+            leaving, weight = (rows.component(self.leaks(vector), k) for k in range(2))
+            leaked = truncation.add_leak(
+                state.leaked, leaving / jnp.where(weight > 0, weight, 1), self.largest_leak
+            )
             state = state._replace(leaked=leaked)
-        vector, log = absorb_scaled(self.maps or shared, vector, outcome, scale)
-        vector, hold = rows.conform(vector, state.vector), holding.note(state.hold, scale)
+        vector, log = absorb_scaled(maps, states, vector, outcome, scale)
+        if state.missed is not None:
+            missed = self.timeline.misses_clicks(
+                shared[1], states, (state.vector, vector), outcome.counts
+            )
+            state = state._replace(missed=state.missed | missed)
+        kept = log if maps.keeps_range and self.structure.counters else scale
+        vector, hold = rows.conform(vector, state.vector), holding.note(state.hold, kept)
         return state._replace(vector=vector, hold=holding.count_bin(hold)), log
 
     def draw(self, shared: Any, state: State, noise: Noise) -> Outcome:
-        outcome = (self.maps or shared).draw(coordinates.rescale_exactly(state.vector)[0], noise)
+        maps = self._maps(shared)
+        outcome = maps.draw(self._in_range(maps, state.vector)[0], noise)
         if self.surely_strong:
             return forbid_derivative((outcome, state), Status.STRONG_DERIVATIVE.message)[0]
         return outcome
 
     def settle(self, state: State) -> tuple[State, Array]:
-        vector, log = coordinates.rescale(state.vector)
-        hold = holding.note(state.hold, log)
-        log = jnp.where(coordinates.trace(state.vector) == 0, -jnp.inf, log)
-        if self.solver.positive:
+        states = self.states
+        weight = states.weight(state.vector)
+        vector, log = states.normalised(state.vector, weight)
+        hold, log = holding.note(state.hold, log), jnp.where(weight == 0, -jnp.inf, log)
+        if self.solver.positive and not states.kets:
             pure = None if self.pure is None else self.pure[0]
-            vector, more = coordinates.rescale(coordinates.repair(vector, pure))
+            vector, more = states.normalised(states.repaired(vector, pure))
             log += more
         if hold is not None:
             vector = holding.saturating(vector)
-            masses = coordinates.populations(vector)
-            lifts, hold, shift = holding.lift_masses(self.classes, masses, hold)
-            vector, more = coordinates.rescale(coordinates.lift(vector, lifts))
+            lifts, hold, shift = holding.lift_masses(self.classes, states.populations(vector), hold)
+            vector, more = states.normalised(self._lifted(vector, lifts))
             log += shift + more
-        visited = None if state.visited is None else state.visited + vector
-        return State(vector, visited, hold, state.leaked), log
+        visited = state.visited
+        if visited is not None:
+            visited += rows.stack(states.populations(vector))
+        return state._replace(vector=vector, visited=visited, hold=hold), log
 
     def expose(self, state: State, edge: Array) -> Array:
-        matrices = to_matrix(rows.stack(state.vector).T)
-        return matrices if self.basis is None else self._frame @ matrices @ dagger(self._frame)
+        return self.expand(self.condense(state, edge))
+
+    def condense(self, state: State, edge: Array) -> Array:
+        arrays = self.states.to_arrays(state.vector)
+        if self.basis is None:
+            return arrays
+        return (
+            arrays @ self._frame.T
+            if self.states.kets
+            else self._frame @ arrays @ dagger(self._frame)
+        )
+
+    def expand(self, condensed: Array) -> Array:
+        if self.embedding is None:
+            return condensed
+        shown = self.embedding.filled_up(condensed, 2 - self.states.kets)
+        if self.states.kets and not self.embedding.kets:
+            return shown[..., :, None] * shown[..., None, :].conj()
+        return shown
 
     def signals(self, state: State, edge: Array) -> Array:
         timeline = self.timeline
         operators = timeline.at_edge(edge).signals[timeline.equation.channel_order]
-        return Readout.of(operators, hermitian=True)(self, state, edge)
+        return Readout.of(operators, True, self.states)(self, state, edge)
 
     def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
-        matrices = list(map(dense, as_observables(observables, self.structure.dimension)))
-        real = is_concrete(matrices) and all(is_hermitian(np.asarray(x)) for x in matrices)
-        if self.basis is not None:
-            matrices = [rotate(matrix, self.basis) for matrix in matrices]
-        stacked = array_module(matrices).asarray(matrices, complex_dtype(self.dtype))
-        return Readout.of(stacked, real)
+        levels = self.embedding and self.embedding.levels
+        matrices = as_observables(
+            observables, self.embedding.dimension if self.embedding else self.structure.dimension
+        )
+        real = is_concrete(matrices) and all(is_hermitian(jax.device_get(x)) for x in matrices)
+        operators = stepped_operators(matrices, levels, self.basis, self._is_sparse, self.dtype)
+        return Readout.of(operators, real, self.states)
 
     def review(self, state: State, drawn: bool) -> Array:
         status = np.int32(Status.OK)
@@ -301,12 +455,18 @@ class QuantumStepper(AbstractStepper):
             status = flag(Status.STRONG_DERIVATIVE, refused)
         if state.leaked is not None:
             status = worst(status, truncation.status(state.leaked))
+        if state.missed is not None:
+            status = worst(status, flag(Status.STEEP_OSCILLATOR, state.missed))
         status = worst(status, holding.hold_status(state.hold))
-        if state.visited is None:
+        if self.profile is None or state.visited is None:
             return jnp.asarray(status)
-        typical = to_matrix(coordinates.rescale(state.visited.sum(1, keepdims=True))[0][:, 0])
-        survey = self.timeline.survey(typical)[0]
-        return worst(status, self.solver.status(survey, self.structure))
+        typical = jnp.nan_to_num(jax.lax.stop_gradient(state.visited)).sum(1)
+        allowed = self.solver.allowed_error - self.variation
+        coarse = flag(Status.TOO_COARSE, self.profile.errors(typical)[0] > allowed)
+        return worst(status, coarse, self.profile.status(typical))
+
+    def linear_form(self) -> DensityForm:
+        return DensityForm(self)
 
     @property
     def shallow(self) -> bool:
@@ -318,7 +478,7 @@ class QuantumStepper(AbstractStepper):
     def elementwise(self) -> "QuantumStepper | None":
         if not self.unrolled or self.maps is None or not self.maps.elementwise:
             return None
-        if self.leaks is not None:
+        if self.leaks is not None or self.profile is not None:
             return None
         unused: dict[str, Any] = dict.fromkeys(("timeline", "basis", "status", "strong"))
         return dataclasses.replace(self, **unused)

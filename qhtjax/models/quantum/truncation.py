@@ -14,9 +14,8 @@ from jax import Array
 from qhtjax.models.interface import Clock
 from qhtjax.models.modulated import terms
 from qhtjax.models.quantum.equation import MasterEquation
-from qhtjax.models.quantum.oscillators import FEWEST_LEVELS, Elements, oscillator_exits
+from qhtjax.models.quantum.oscillators import FEWEST_LEVELS, Elements, oscillator_exits, tally
 from qhtjax.models.quantum.timeline import envelope
-from qhtjax.solvers.sparse import tally
 from qhtjax.status import Status, flag
 from qhtjax.tracing import array_module, compiled, is_concrete
 
@@ -41,9 +40,9 @@ def as_truncated(value: Any, dimension: int) -> Truncated:
     return tuple(sorted({int(level) % dimension for level in levels})) or False
 
 
-def add_leak(leaked: Array, leaving: Array, rates: Array) -> Array:
-    """`leaked` after a bin. What is only rounding beside the `rates` must not add up."""
-    rounding = jnp.finfo(leaving.dtype).eps * jnp.abs(rates).max()
+def add_leak(leaked: Array, leaving: Array, largest: Array) -> Array:
+    """`leaked` after a bin. What is only rounding beside the `largest` rate must not add up."""
+    rounding = jnp.finfo(leaving.dtype).eps * largest
     return leaked + jax.lax.stop_gradient(jnp.maximum(leaving - rounding, 0))
 
 

@@ -13,10 +13,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.sparse import norm
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.classical.emission import AbstractClassicalMap, Emission
-from qhtjax.solvers.near_identity import MAX_DOUBLINGS, halvings, norm, repeat, taylor_change
+from qhtjax.solvers.near_identity import MAX_DOUBLINGS, halvings, repeat, taylor_change
 from qhtjax.solvers.reductions import sum_over
 from qhtjax.solvers.rows import Rows
 

@@ -12,8 +12,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from qhtjax.linear.sparse import norm
 from qhtjax.solvers.clicks.scaled import Scaled
-from qhtjax.solvers.near_identity import norm
 from qhtjax.tracing import once
 
 _STIFFEST = 60  # log₂ of the norm of the generator times the span

@@ -1,1 +1,0 @@
-"""Running a quantum model with sparse operators, on kets or on density matrices."""
