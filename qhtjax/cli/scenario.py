@@ -169,6 +169,9 @@ _BUILT_IN = {
         scenarios.quadrature_equivalence, dt=0.05, duration=2.0, trajectories=50
     ),
     "qubit-readout": Scenario(scenarios.qubit_readout, dt=0.005, duration=1.0),
+    "dispersive-readout": Scenario(
+        scenarios.dispersive_readout, dt=0.008, duration=0.6, trajectories=20_000
+    ),
     "ion-readout": Scenario(scenarios.ion_readout, dt=1e-5, duration=1e-3, trajectories=4_000_000),
 }
 
