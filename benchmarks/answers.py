@@ -1,32 +1,40 @@
 """What each side's results are checked against. It is plain NumPy, and shares no side's code."""
 
 import functools
+from collections.abc import Callable
 
 import numpy as np
 import scipy.integrate
 import scipy.linalg
 import scipy.sparse
+import scipy.special
+import scipy.stats
+from systems import DRIVE, RIVAL_DRIVE, System
 from timing import require
-from workloads import DRIVE, RIVAL_DRIVE, Workload
+from workloads import Workload
 
 PAULIS = np.array([[[0, 1], [1, 0]], [[0, -1j], [1j, 0]], [[1, 0], [0, -1]]])
 TRACE = np.eye(2).ravel()
 MEMORY = 25.0  # the time in which a qubit's filter forgets how it started
+RUNS = 8  # the fewest independent calls whose spread gives an error bar
 
 
 @functools.cache
-def mean_states(work: Workload, drive: float = DRIVE, times: int = 1) -> np.ndarray:
+def mean_states(work: Workload, drive: float | None = None, times: int = 1) -> np.ndarray:
     """The master equation's solution at the start and at so many evenly spaced times."""
-    jump = scipy.sparse.csr_array(work.lowering)
-    drift = scipy.sparse.csr_array(-1j * work.hamiltonian(drive)) - jump.T @ jump / 2
+    system, sparse = work.system, scipy.sparse.csr_array
+    jumps, control = list(map(sparse, system.jumps)), sparse(-1j * system.control)
+    drift = sparse(-1j * system.static) - sum(jump.conj().T @ jump for jump in jumps) / 2
 
-    def change(_: float, flat: np.ndarray) -> np.ndarray:
-        state = flat.reshape(jump.shape)
-        return (drift @ state + state @ drift.conj().T + jump @ state @ jump.T).ravel()
+    def change(time: float, flat: np.ndarray) -> np.ndarray:
+        state, both = flat.reshape(drift.shape), drift + system.coefficient(drive, time) * control
+        gained = sum(jump @ state @ jump.conj().T for jump in jumps)
+        return (both @ state + state @ both.conj().T + gained).ravel()
 
-    start, at = np.outer(work.ket, work.ket + 0j).ravel(), np.linspace(0, work.duration, times + 1)
+    start = np.outer(system.ket, system.ket + 0j).ravel()
+    at = np.linspace(0, work.duration, times + 1)
     path = scipy.integrate.solve_ivp(change, at[[0, -1]], start, t_eval=at, rtol=1e-8, atol=1e-10)
-    return path.y.T.reshape(-1, *jump.shape)
+    return path.y.T.reshape(-1, *drift.shape)
 
 
 def _moments(states: np.ndarray) -> np.ndarray:
@@ -52,10 +60,84 @@ def check_bloch(work: Workload, means: object, count: int) -> None:
     require(means, expected, 1e-4 + 4 / count**0.5)
 
 
-def check_gradient(work: Workload, found: object, count: int, bias: float) -> None:
-    """The mean excitation and its derivative by the drive. Neither has a spread over 0.3."""
-    up, here, down = (mean_states(work, DRIVE + h)[-1, 1, 1].real for h in (0.01, 0, -0.01))
-    require(found, [here, (up - down) / 0.02], bias + 5 * 0.3 / count**0.5)
+def _and_derivative(function: Callable[[float], float], x: float) -> np.ndarray:
+    up, here, down = (function(x * factor) for factor in (1.002, 1, 0.998))
+    return np.array([here, (up - down) / (0.004 * x)])
+
+
+def check_mean(work: Workload, runs: object, count: int, bias: float) -> None:
+    """Independent `runs` of `count` trajectories: the observable's mean, and perhaps its gradient.
+
+    Allowed are the Student interval that misses once in 1e4, and a `bias` relative to the mean's
+    change in the run plus its derivative by ln(drive).
+    """
+    system, runs = work.system, np.reshape(runs, (len(runs), -1)).astype(float)
+
+    def mean(drive: float, time: int = -1, power: int = 1) -> float:
+        operator = np.linalg.matrix_power(system.observable, power)
+        return np.vdot(operator, mean_states(work, drive)[time]).real
+
+    exact = _and_derivative(mean, system.drive)
+    scale = abs(exact[0] - mean(system.drive, time=0)) + abs(system.drive * exact[1])
+    spreads = runs.std(0, ddof=1)
+    # Trajectories spread less than the observable's outcomes do, unless a method diverges.
+    spreads[0] = min(spreads[0], ((mean(system.drive, power=2) - exact[0] ** 2) / count) ** 0.5)
+    errors = scipy.stats.t.isf(5e-5, len(runs) - 1) * spreads / len(runs) ** 0.5
+    biases = bias * scale / np.array([1, system.drive])
+    require(runs.mean(0), exact[: len(errors)], errors + biases[: len(errors)])
+
+
+def check_readout(work: Workload, readout: dict, found: object, count: int) -> None:
+    """The Bayes error of `dispersive_readout(**readout)`, and perhaps its gradient by the pulse.
+
+    Without jumps of the transmon the field is coherent, and the error has a closed form. Jumps
+    change it by at most their probability. The gradient is allowed a tenth of itself for them.
+    """
+    kappa, chi, length, rise = (readout[name] for name in ("kappa", "chi", "length", "rise"))
+    amplitudes, (times, step) = readout["amplitudes"], np.linspace(0, length, 800, retstep=True)
+    edges = np.sin(np.pi / 2 * np.minimum(np.minimum(times, length - times) / rise, 1)) ** 2
+    shapes = [
+        np.interp(times, np.linspace(0, length, len(amplitudes)), x)
+        for x in np.eye(len(amplitudes))
+    ]
+    # The signal from each amplitude under h0. Under h1 it is the complex conjugate.
+    gain = 2 * readout["efficiency"] * kappa * readout["photons"] * (kappa**2 / 4 + chi**2)
+    response = gain**0.5 * np.exp(-(kappa / 2 + 1j * chi) * times) * step
+    signals = np.array([np.convolve(edges * shape, response)[: len(times)] for shape in shapes])
+    overlaps = 4 * step * signals.imag @ signals.imag.T
+    distance = (amplitudes @ overlaps @ amplitudes) ** 0.5
+    error = scipy.special.ndtr(-distance / 2)
+    gradient = -scipy.stats.norm.pdf(distance / 2) * overlaps @ amplitudes / (2 * distance)
+
+    jumps = readout["decay"] * (1 + 5 * readout["occupation"]) * work.duration / 2
+    require(found[0], error + jumps / 2, jumps / 2 + 5 * (error / 2 / count) ** 0.5)
+    if work.gradient:  # by each amplitude and by their common scale, which has the least noise
+        directions = np.vstack([np.eye(len(amplitudes)), amplitudes])
+        information = step * (abs(directions @ signals) ** 2).sum(1)  # the score's variance
+        allowed = abs(directions @ gradient) / 10 + 5 * (error * information / count) ** 0.5
+        require(directions @ found[1], directions @ gradient, allowed)
+
+
+def check_likelihoods(work: Workload, increments: np.ndarray, found: list) -> None:
+    """ln L of each record of one current, and perhaps the gradient of their mean by the drive.
+
+    Each bin is the exponential of the linear equation for a current that is constant in it.
+    """
+    system = work.system
+    (detector,), start = system.detectors, np.outer(system.ket, system.ket + 0j).ravel()
+    kick = two_sided(detector.efficiency**0.5 * detector.operator)
+
+    @functools.cache
+    def logs(drive: float) -> np.ndarray:
+        states = start[:, None]
+        for index, seen in enumerate(np.transpose(increments)):
+            rates = liouvillian(system, drive, (index + 0.5) * work.dt) - kick @ kick / 2
+            states = scipy.linalg.expm(work.dt * rates + seen[:, None, None] * kick) @ states
+        return np.log((np.eye(len(system.ket)).ravel() @ states).real.ravel())
+
+    require(found[0], logs(system.drive), 2e-3)
+    if work.gradient:
+        require(found[1], _and_derivative(lambda x: logs(x).mean(), system.drive)[1], 2e-3)
 
 
 def sandwich(left: np.ndarray, right: np.ndarray) -> np.ndarray:
@@ -64,26 +146,24 @@ def sandwich(left: np.ndarray, right: np.ndarray) -> np.ndarray:
 
 
 def two_sided(operator: np.ndarray) -> np.ndarray:
-    return sandwich(operator, np.eye(2)) + sandwich(np.eye(2), operator)
+    identity = np.eye(len(operator))
+    return sandwich(operator, identity) + sandwich(identity, operator)
 
 
-def liouvillian(work: Workload, drive: float = DRIVE) -> np.ndarray:
-    jump = work.lowering
-    return two_sided(-1j * work.hamiltonian(drive) - jump.T @ jump / 2) + sandwich(jump, jump)
+def liouvillian(system: System, drive: float | None = None, time: float = 0) -> np.ndarray:
+    dissipation = sum(sandwich(x, x) - two_sided(x.conj().T @ x) / 2 for x in system.jumps)
+    return two_sided(-1j * system.hamiltonian(drive, time)) + dissipation
 
 
 class _Filter:
     """A qubit's linear filter at first order, on states of shape `(4, trajectories)`."""
 
     def __init__(self, work: Workload, drive: float) -> None:
-        seen, rates = work.efficiency**0.5 * work.lowering, liouvillian(work, drive)
-        self.dt, self.counting = work.dt, work.detection == "counting"
-        phases = np.array([1, -1j]) / 2**0.5 if work.detection == "heterodyne" else [1]
-        self.kicks = np.array([two_sided(phase * seen) for phase in phases])
-        lost = sum(kick @ kick for kick in self.kicks) / 2
-        if self.counting:
-            self.kicks = sandwich(seen, seen)[None]
-            lost = self.kicks[0]
+        (detector,), rates = work.system.detectors, liouvillian(work.system, drive)
+        seen = [detector.efficiency**0.5 * each for each in detector.channels]
+        self.dt, self.counting = work.dt, work.system.counted
+        self.kicks = np.array([sandwich(x, x) if self.counting else two_sided(x) for x in seen])
+        lost = self.kicks[0] if self.counting else sum(kick @ kick for kick in self.kicks) / 2
         self.quiet = scipy.linalg.expm(work.dt * (rates - lost))
 
     def draw(self, states: np.ndarray, rng: np.random.Generator) -> np.ndarray:

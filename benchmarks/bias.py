@@ -29,7 +29,7 @@ def taylor(order: int) -> Scheme:
     """The mean map of a scheme whose noise terms have mean 0: Euler's at 1, Platen's at 2."""
 
     def scheme(work: Workload, dt: float) -> Step:
-        change = dt * liouvillian(work)
+        change = dt * liouvillian(work.system)
         mean = sum(np.linalg.matrix_power(change, k) / math.factorial(k) for k in range(order + 1))
         return lambda states, noise: mean @ states + 0 * noise
 
@@ -51,8 +51,8 @@ def rouchon(normalize: bool) -> Scheme:
     """`Rouchon1` of dynamiqs."""
 
     def scheme(work: Workload, dt: float) -> Step:
-        jump = dt**0.5 * work.lowering
-        quiet = np.eye(2) - 1j * dt * work.hamiltonian() - jump.T @ jump / 2
+        jump = dt**0.5 * work.system.jumps[0]
+        quiet = np.eye(2) - 1j * dt * work.system.hamiltonian() - jump.T @ jump / 2
         seen, both = work.efficiency**0.5 * jump, sandwich(jump, jump)
         constant = sandwich(quiet, quiet) + (1 - work.efficiency) * both
         linear = sandwich(seen, quiet) + sandwich(quiet, seen)
@@ -68,7 +68,7 @@ def rouchon(normalize: bool) -> Scheme:
 def bias(work: Workload, scheme: Scheme, steps: int) -> float:
     """With so many `steps` from each saved time to the next."""
     step, rng = scheme(work, work.dt / steps), np.random.default_rng(0)
-    exact = scipy.linalg.expm(work.dt / steps * liouvillian(work))
+    exact = scipy.linalg.expm(work.dt / steps * liouvillian(work.system))
     states, error, errors = np.eye(4)[:, [0] * TRAJECTORIES], np.zeros(4), []
     for _ in range(work.bins * steps):
         mean = WEIGHTS @ step(states, NODES[:, None, None]).mean(-1)

@@ -9,9 +9,10 @@ import answers
 import bias
 import dynamiqs as dq
 import jax
+import jax.numpy as jnp
 import numpy as np
 from timing import CORES, Timing, WrongResult, clocked, fastest, on_gpu, on_threads, tuned
-from workloads import DRIVE, Workload
+from workloads import Workload
 
 SECONDS = 0.1  # of work for each thread, in one timing
 METHODS = {
@@ -19,42 +20,66 @@ METHODS = {
     "Rouchon1": (functools.partial(dq.method.Rouchon1, normalize=False), bias.rouchon(False)),
     "normalised Rouchon1": (dq.method.Rouchon1, bias.rouchon(True)),
 }
-sparse = functools.partial(dq.asqarray, layout=dq.dia)
+
+
+def _operator(work: Workload, matrix: np.ndarray) -> dq.QArray:
+    return dq.asqarray(matrix, layout=getattr(dq, work.layout))
+
+
+def _hamiltonian(work: Workload) -> Callable:
+    """H as a function of the drive."""
+    system = work.system
+    static, control = (_operator(work, x) for x in (system.static, system.control))
+
+    def hamiltonian(drive: object = system.drive) -> object:
+        coefficient = functools.partial(system.coefficient, drive, xp=jnp)
+        driven = dq.modulated(coefficient, control) if system.pulse else drive * control
+        return driven + static if system.static.any() else driven
+
+    return hamiltonian
 
 
 def _methods(work: Workload) -> dict:
     """At a given dt, to normalise only costs time."""
-    if work.detection == "counting":
+    if work.system.counted:
         return {"EulerJump": dq.method.EulerJump(work.dt)}
     return {name: METHODS[name][0](work.dt) for name in ("EulerMaruyama", "Rouchon1")}
 
 
 def _solver(work: Workload, saves: int = 1) -> Callable:
     """Its solver for this work, as a function of H, the keys and options."""
-    phases = np.array([1, -1j]) / 2**0.5 if work.detection == "heterodyne" else [1]
-    jumps, ket = [sparse(phase * work.lowering) for phase in phases], work.ket[:, None] + 0j
+    system = work.system
+    channels = [(x, each.efficiency) for each in system.detectors for x in each.channels]
+    channels += [(x, 0.0) for x in system.dissipators]
+    jumps, ket = [_operator(work, x) for x, _ in channels], system.ket[:, None] + 0j
     times = tuple(np.linspace(0, work.duration, saves + 1).tolist())
-    solve, rest = dq.dsmesolve, ([work.efficiency] * len(jumps), ket @ ket.T)
-    if work.efficiency == 1:
+    solve, rest = dq.dsmesolve, ([efficiency for _, efficiency in channels], ket @ ket.T)
+    if system.lossless:
         solve, rest = dq.dssesolve, (ket,)
-    elif work.detection == "counting":
-        solve, rest = functools.partial(dq.jsmesolve, nmaxclick=16), ([0.0], *rest)
+    elif system.counted:
+        solve, rest = functools.partial(dq.jsmesolve, nmaxclick=16), ([0.0] * len(jumps), *rest)
     return lambda hamiltonian, keys, **options: solve(
         hamiltonian, jumps, *rest, times, keys, save_states=False, **options
     )
 
 
-def _best(work: Workload, methods: dict, solve: Callable, check: Callable, each: int) -> Timing:
-    """Try the methods on the first batch size, and the best of them on the others."""
+def _best(
+    work: Workload, methods: dict, solve: Callable, check: Callable, each: int, least: int = 1
+) -> Timing:
+    """Try the methods on the first batch size, and the best of them on the others.
+
+    `check` gets the results of at `least` so many calls, and their batch size.
+    """
 
     def trial(name: str, batch: int) -> Timing:
         run = tuned(functools.partial(solve, method=methods[name]))
         keys = jax.random.split(jax.random.key(0), batch)
         seconds = min(clocked(lambda: run(keys))[0] for _ in range(2))
-        calls = math.ceil(SECONDS / seconds) * (1 if on_gpu() else CORES)
+        threads = 1 if on_gpu() else CORES
+        calls = math.ceil(max(SECONDS / seconds, least / threads)) * threads
         batches = list(jax.random.split(jax.random.key(1), (calls, batch)))
         timing, results = on_threads(run, batches, calls * batch * each, f"{name}, batch {batch}")
-        check(np.array(results), calls * batch)
+        check(np.array(results), batch)
         alone = Timing(0, seconds, batch * each, f"{name}, batch {batch}, 1 thread")
         return fastest([timing, alone])
 
@@ -73,7 +98,7 @@ def _best(work: Workload, methods: dict, solve: Callable, check: Callable, each:
 
 
 def simulate(work: Workload) -> Timing:
-    solver, hamiltonian = _solver(work), sparse(work.hamiltonian())
+    solver, hamiltonian = _solver(work), _hamiltonian(work)()
 
     def solve(keys: jax.Array, method: object) -> jax.Array:
         states = solver(hamiltonian, keys, method=method).final_state.to_jax()
@@ -89,8 +114,8 @@ errors = simulate  # it has no likelihoods
 
 
 def mean_state(work: Workload) -> Timing:
-    solver, hamiltonian = _solver(work, saves=work.bins), sparse(work.hamiltonian())
-    paulis, methods = list(map(sparse, answers.PAULIS)), {}
+    solver, hamiltonian = _solver(work, saves=work.bins), _hamiltonian(work)()
+    paulis, methods = [_operator(work, x) for x in answers.PAULIS], {}
     for name, (method, scheme) in METHODS.items():
         dt = work.dt / bias.fewest_steps(work, scheme, order=1)
         methods[f"{name}, dt = {dt:.2g}"] = method(dt)
@@ -98,23 +123,32 @@ def mean_state(work: Workload) -> Timing:
     def solve(keys: jax.Array, method: object) -> jax.Array:
         return solver(hamiltonian, keys, exp_ops=paulis, method=method).expects.real.mean(0).T
 
-    def check(means: np.ndarray, count: int) -> None:
-        answers.check_bloch(work, means.mean(0), count)
+    def check(means: np.ndarray, batch: int) -> None:
+        answers.check_bloch(work, means.mean(0), len(means) * batch)
 
     return _best(work, methods, solve, check, each=1)
 
 
-def gradient(work: Workload) -> Timing:
-    solver, unit = _solver(work), sparse(work.hamiltonian(1.0))
+def mean(work: Workload) -> Timing:
+    """It is compiled for one value of the drive, whether qhtjax's is traced or not."""
+    system, solver, hamiltonian = work.system, _solver(work), _hamiltonian(work)
+    operators = [_operator(work, x) for x in (system.observable, np.eye(len(system.ket)))]
 
-    def solve(keys: jax.Array, method: object) -> tuple:
-        def mean(drive: jax.Array) -> jax.Array:
-            states = solver(drive * unit, keys, method=method).final_state.to_jax()
-            return states[..., 1, 1].real.mean()
+    def solve(keys: jax.Array, method: object) -> object:
+        def value(drive: jax.Array) -> jax.Array:
+            found = solver(hamiltonian(drive), keys, exp_ops=operators, method=method)
+            weighted, norms = found.expects[..., -1].real.T  # Euler's kets leave the unit sphere
+            return (weighted / norms).mean()
 
-        return jax.value_and_grad(mean)(DRIVE)
+        return (jax.value_and_grad(value) if work.gradient else value)(system.drive)
 
-    def check(found: np.ndarray, count: int) -> None:
-        answers.check_gradient(work, found.mean(0), count, bias=0.01)
+    unchecked = work.gradient and system.counted  # it misses how the chance of a click changes
 
-    return _best(work, _methods(work), solve, check, work.bins)
+    def check(runs: np.ndarray, batch: int) -> None:
+        answers.check_mean(work, runs[:, 0] if unchecked else runs, batch, bias=0.05)
+
+    timing = _best(work, _methods(work), solve, check, work.bins, answers.RUNS)
+    return timing._replace(how=timing.how + "; its gradient is wrong, and not checked" * unchecked)
+
+
+diffeqsolve = mean

@@ -15,9 +15,10 @@ QUIET = {"progress_bar": "", "store_states": False, "store_final_state": True}
 
 def _parts(work: Workload, layout: str = "csr") -> tuple:
     """H, the parts of L that are seen and lost, and the initial state."""
-    hamiltonian, jump = (qutip.Qobj(x).to(layout) for x in (work.hamiltonian(), work.lowering))
+    system = work.system
+    hamiltonian, jump = (qutip.Qobj(x).to(layout) for x in (system.hamiltonian(), *system.jumps))
     seen, lost = work.efficiency**0.5 * jump, (1 - work.efficiency) ** 0.5 * jump
-    return hamiltonian, seen, lost, qutip.Qobj(work.ket)
+    return hamiltonian, seen, lost, qutip.Qobj(system.ket)
 
 
 def _solver(work: Workload, layout: str = "csr", **options: object) -> tuple:

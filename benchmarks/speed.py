@@ -1,7 +1,8 @@
 """Time qhtjax and check its results. A wrong result or a missed target exits with 1.
 
-The first table has qhtjax beside each peer at its best, in float32. The second is a survey of the
-whole library, with no peer.
+The first table has qhtjax beside each peer at its best, in float32. The laboratory's systems are
+drawn from --seed, and their ratios are also averaged. The last table is a survey of the whole
+library, with no peer.
 """
 
 import argparse
@@ -26,7 +27,7 @@ import jax
 import survey
 from kinds import KINDS
 from timing import CORES, Timing, on_gpu
-from workloads import GROUPS, WORKLOADS, Workload
+from workloads import GEOMETRIC_MEANS, GROUPS, WORKLOADS, Workload
 
 PATIENCE = 300  # seconds for one process
 Row = tuple[list[str], bool]  # its cells, and whether all is well
@@ -70,30 +71,44 @@ def verdict(target: str, met: bool) -> str:
 
 def compare(name: str, options: argparse.Namespace) -> Row:
     """One workload on every side, in turns."""
-    work = dataclasses.replace(WORKLOADS[name], backend=options.backend)
+    work = dataclasses.replace(WORKLOADS[name], backend=options.backend, seed=options.seed)
     work = work.tiny() if options.tiny else work
-    runs = {side: [] for side in ["qhtjax", *([] if options.side else work.peers)]}
+    sides = {side: (side, work) for side in ["qhtjax", *([] if options.side else work.peers)]}
+    if work.without:
+        simpler = dataclasses.replace(work, **{work.without: False})
+        sides[f"qhtjax without {work.without}"] = "qhtjax", simpler
+    runs = {label: [] for label in sides}
     for _ in range(options.rounds):
-        for side, timings in runs.items():
-            timings.append(apart(run_side, side, work, cached=options.tiny or side != "qhtjax"))
+        for label, (side, each) in sides.items():
+            runs[label].append(apart(run_side, side, each, cached=options.tiny or side != "qhtjax"))
     ours, peers = median(runs.pop("qhtjax")), {side: median(x) for side, x in runs.items()}
 
     ratio = ours.rate / max(x.rate for x in peers.values()) if peers else None
-    targets = {}
+    options.ratios[name], targets = ratio, {}
     if ratio and work.targets:
-        targets[f"{work.targets[options.gpu]}x"] = ratio >= work.targets[options.gpu]
+        targets[f"{work.targets[options.gpu]:.3g}x"] = ratio >= work.targets[options.gpu]
     if ours.first >= work.first_call:
         targets[f"first call in {work.first_call} s"] = False
     targets = {} if options.tiny else targets
     cells = [
         f"{ours.rate:.2e} {'trajectories' if work.task == 'mean_state' else 'steps'}"
         + f" ({ours.how})" * bool(ours.how),
-        "<br>".join(f"{side} {x.rate:.2e} ({x.how})" for side, x in peers.items()),
+        "<br>".join(
+            f"{side} {x.rate:.2e}" + f" ({x.how})" * bool(x.how) for side, x in peers.items()
+        ),
         f"{ratio:.3g}" if ratio else "",
         ", ".join(verdict(*each) for each in targets.items()),
         f"{ours.first:.1f} s",
     ]
     return cells, all(targets.values())
+
+
+def average(name: str, options: argparse.Namespace) -> Row:
+    """The geometric mean of some rows' ratios."""
+    rows, target = GEOMETRIC_MEANS[name]
+    mean = statistics.geometric_mean(options.ratios[row] for row in rows)
+    met = options.tiny or mean >= target
+    return [f"{mean:.3g}", "" if options.tiny else verdict(f"{target}x", met)], met
 
 
 def inspect(name: str, options: argparse.Namespace) -> Row:
@@ -152,6 +167,7 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     patterns = "or cases of the survey, such as 'filter/*', '*/markov' or '*/*'"
     add("names", nargs="*", default=["qubit"], help=f"all, peers, survey, groups, rows, {patterns}")
     add("--rounds", type=int, default=1, help="processes for each side, in turns (default 1)")
+    add("--seed", type=int, default=0, help="of the laboratory's systems (default 0)")
     add("--side", choices=["qhtjax"], help="leave out the peers")
     add("--tiny", action="store_true", help="only check that everything runs and is right")
     add("--backend", default="auto", choices=["auto", "xla", "kernel"], help="for qubit errors")
@@ -160,6 +176,8 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
     options = parser.parse_args(arguments)
     if options.rounds < 1:
         parser.error("--rounds must be at least 1.")
+    if options.seed < 0:
+        parser.error("--seed must be at least 0.")
 
     chosen = []
     for given in options.names:
@@ -177,9 +195,12 @@ def parse(arguments: list[str] | None) -> argparse.Namespace:
 def main(arguments: list[str] | None = None) -> int:
     options = parse(arguments)
     options.gpu, description = apart(machine)
-    print(description)
+    print(f"{description}, seed {options.seed}")
+    options.ratios = {}
     columns = ["workload", "qhtjax, a second", "each peer", "ratio", "target", "first call"]
     well = table(columns, options.workloads, compare, options)
+    complete = [x for x, (rows, _) in GEOMETRIC_MEANS.items() if all(map(options.ratios.get, rows))]
+    well &= table(["laboratory", "geometric mean", "target"], complete, average, options)
     columns = ["case", "first call", "warm", "a second", "compilations", "target"]
     with tempfile.TemporaryDirectory() as scratch:
         options.scratch = Path(scratch)

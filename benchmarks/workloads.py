@@ -3,21 +3,20 @@
 import dataclasses
 
 import numpy as np
-import scipy.special
+import systems
 
-DRIVE, RIVAL_DRIVE = 2.0, 1.0
 BOTH = ("dynamiqs", "qutip")
 
 
 @dataclasses.dataclass(frozen=True)
 class Workload:
-    """A driven, damped oscillator, which is a qubit at size 2, or a classical model.
+    """A task on the oscillator, on a laboratory system or on a classical model.
 
     Pairs are for a CPU and for an H100.
     """
 
     task: str  # the function that each side has for it
-    size: int  # levels, or states
+    size: int  # levels, or states; 0 where the system sets its own
     bins: int
     trajectories: tuple[int, int]  # for qhtjax: about half a second at the target rate
     targets: tuple[float, float] | None
@@ -28,7 +27,14 @@ class Workload:
     dt: float = 0.01
     quanta: float = 0  # of the coherent state at the start
     first_call: float = np.inf  # the most seconds
+    kind: str = "oscillator"  # or one of `systems.LABORATORY`, which is drawn from `seed`
+    seed: int = 0
     jit: bool = False
+    gradient: bool = False
+    vmap: bool = False  # over a function of one record
+    without: str = ""  # compare qhtjax with itself, with this one of the three switched off
+    modulated: bool = False  # qhtjax gets `Modulated(drive, control)`, not their product
+    layout: str = "dia"  # of the operators of dynamiqs
     backend: str = "auto"
 
     @property
@@ -36,23 +42,15 @@ class Workload:
         return self.bins * self.dt
 
     @property
-    def lowering(self) -> np.ndarray:
-        return np.diag(np.sqrt(np.arange(1, self.size)), 1)
+    def system(self) -> systems.System:
+        if self.kind == "oscillator":
+            return systems.oscillator(self.size, self.quanta, self.detection, self.efficiency)
+        return systems.laboratory(self.kind, self.seed)
 
-    def hamiltonian(self, drive: float = DRIVE) -> np.ndarray:
-        levels = np.arange(self.size)
-        kerr = np.diag(0.1 * levels * (levels - 1) / self.size)
-        return drive / 2 * (self.lowering + self.lowering.T) + kerr
-
-    @property
-    def ket(self) -> np.ndarray:
-        levels = np.arange(self.size)
-        logs = scipy.special.xlogy(levels, self.quanta) - scipy.special.gammaln(levels + 1)
-        return np.sqrt(scipy.special.softmax(logs))
-
-    def noise(self) -> np.ndarray:
-        """One record of a current that every side can make for itself."""
-        return np.random.default_rng(0).standard_normal(self.bins, np.float32) * self.dt**0.5
+    def noise(self, *records: int) -> np.ndarray:
+        """Records of one current that every side can make for itself."""
+        shape = *records, self.bins
+        return np.random.default_rng(0).standard_normal(shape, np.float32) * self.dt**0.5
 
     def tiny(self) -> "Workload":
         few = min(max(self.trajectories[0] >> 6, 4), self.trajectories[0], 4096)
@@ -83,7 +81,8 @@ def _filled(size: int) -> dict:
 
 
 def _gradient(jit: bool) -> Workload:
-    return Workload("gradient", 2, 400, (2**17, 2**20), (3, 3), (512, 4096), ("dynamiqs",), jit=jit)
+    rest = {"peers": ("dynamiqs",), "jit": jit, "gradient": True}
+    return Workload("mean", 2, 400, (2**17, 2**20), (3, 3), (512, 4096), **rest)
 
 
 def _records(task: str, size: int, count: int, bins: int, target: int, dt: float) -> Workload:
@@ -91,6 +90,51 @@ def _records(task: str, size: int, count: int, bins: int, target: int, dt: float
     return Workload(task, size, bins, (count, count), (target, target), **rest)
 
 
+# The steps a second of dynamiqs on 2 cores at the typical size, and its typical batch.
+_DYNAMIQS = {
+    "transmon": (8.5e6, 512),
+    "code": (2e6, 128),
+    "readout": (4.4e5, 8),
+    "cat": (6.4e5, 16),
+    "spin": (1.9e5, 4),
+    "chain": (7e5, 32),
+    "jaynes-cummings": (5e5, 16),  # an estimate
+}
+
+
+def _laboratory(kind: str, target: float, pace: float, **changes: object) -> Workload:
+    """A call takes half a second at `pace` times the rate of dynamiqs on the plain mean."""
+    (rate, batch), bins = _DYNAMIQS[kind], 300
+    count = 64 * round(pace * rate / 2 / bins / 64)
+    batches, first_call = (batch, 4 * batch, batch // 4), 2
+    if changes.get("gradient"):  # it keeps every step's states, and is about 4 times slower
+        count, batches, first_call = count // 4, tuple(-(-x // 2) for x in batches), 5
+    rest = {"kind": kind, "peers": ("dynamiqs",), "first_call": first_call, "modulated": True}
+    work = Workload("mean", 0, bins, (count, 32 * count), (target, target), batches, **rest)
+    return dataclasses.replace(work, **changes)
+
+
+def _means(suffix: str, target: float, **changes: object) -> dict[str, Workload]:
+    return {kind + suffix: _laboratory(kind, target, 8, **changes) for kind in systems.LABORATORY}
+
+
+def _vmap(gradient: bool) -> Workload:
+    rest = {"peers": (), "jit": True, "gradient": gradient, "vmap": True, "without": "vmap"}
+    return _laboratory("transmon", 1 / 1.5, 4, task="likelihood", **rest)
+
+
+def _pulse_gradient() -> Workload:
+    rest = {"peers": (), "dt": 0.008, "first_call": 5}
+    rest |= {"jit": True, "gradient": True, "without": "gradient"}
+    return Workload("bayes_error", 0, 40, (2**12, 2**17), (1 / 4, 1 / 4), **rest)
+
+
+# Rows whose ratios also have a target for their geometric mean.
+GEOMETRIC_MEANS = {
+    "ensemble mean, plain": (_means("", 3), 8),
+    "ensemble mean under jit": (_means("-jit", 2, jit=True), 5),
+    "value and gradient": (_means("-gradient", 3, jit=True, gradient=True), 5),
+}
 GROUPS = {
     "qubits": {
         "qubit": _errors("homodyne", 18, (6, 20), peers=("dynamiqs",), first_call=5),
@@ -120,6 +164,14 @@ GROUPS = {
         "kets-256": _kets(256, 11, (16, 64)),
         "kets-64-filled": _kets(64, 13, (64, 256), **_filled(64)),
         "kets-256-filled": _kets(256, 11, (16, 64), **_filled(256)),
+    },
+    "laboratory": {
+        **{name: work for rows, _ in GEOMETRIC_MEANS.values() for name, work in rows.items()},
+        "pulse-gradient": _pulse_gradient(),
+        "dense-jit": _laboratory("cat", 1, 1, jit=True, modulated=False, layout="dense"),
+        "likelihood-vmap": _vmap(gradient=False),
+        "likelihood-vmap-gradient": _vmap(gradient=True),
+        "diffeqsolve-vmap": _laboratory("transmon", 1, 1, task="diffeqsolve"),
     },
     "kalman": {
         "kalman-batch": _records("kalman", 3, 10_000, 1000, target=10, dt=0.1),

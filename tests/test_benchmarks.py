@@ -69,6 +69,59 @@ def test_states_of_another_drive_are_refused(load):
         answers.check_states(work, wrong, bias=1e-3)
 
 
+@pytest.mark.parametrize(("ratio", "missed"), [(8.1, 0), (7.9, 1), (2.9, 8)])
+def test_the_geometric_mean_has_a_target_of_its_own(load, monkeypatch, capsys, ratio, missed):
+    speed, kinds = load("speed"), list(load("systems").LABORATORY)
+
+    def pretend(function, side=None, work=None, **_):
+        if function is speed.machine:
+            return False, "a CPU"
+        assert work.seed == 5
+        return speed.Timing(1, 1, work=ratio if side == "qhtjax" else 1)
+
+    monkeypatch.setattr(speed, "apart", pretend)
+    assert speed.main([*kinds, "--seed", "5"]) == bool(missed)
+    printed = capsys.readouterr().out
+    assert printed.count("**missed**") == missed and f"plain` | {ratio} | 8x" in printed
+
+
+@pytest.mark.parametrize(("cost", "status"), [(3.9, 0), (4.1, 1)])
+def test_a_gradient_is_compared_with_its_value(load, monkeypatch, cost, status):
+    speed = load("speed")
+
+    def pretend(function, side=None, work=None, **_):
+        return speed.Timing(1, cost if work.gradient else 1, work=1) if work else (False, "a CPU")
+
+    monkeypatch.setattr(speed, "apart", pretend)
+    assert speed.main(["pulse-gradient"]) == status
+
+
+def test_a_seed_decides_each_laboratory_system(load):
+    systems = load("systems")
+    for kind in systems.LABORATORY:
+        first, again, other = (systems.laboratory(kind, seed) for seed in (0, 0, 1))
+        hamiltonian = first.hamiltonian(time=1)
+        assert np.array_equal(hamiltonian, again.hamiltonian(time=1))
+        assert first.drive != other.drive
+        np.testing.assert_allclose(hamiltonian, hamiltonian.conj().T)
+        assert np.linalg.norm(first.ket) == pytest.approx(1)
+        assert first.lossless == (kind == "chain")
+
+
+@pytest.mark.parametrize("factors", [(1.01, 1), (1, 1.01), (np.nan, 1)])
+def test_a_wrong_mean_or_gradient_is_refused(load, factors):
+    answers, work = load("answers"), load("workloads").WORKLOADS["transmon-gradient"]
+    drive, observable = work.system.drive, work.system.observable
+    down, here, up = (
+        np.trace(observable @ answers.mean_states(work, drive + h)[-1]).real
+        for h in (-1e-3, 0, 1e-3)
+    )
+    runs = [here, (up - down) / 2e-3] + 1e-4 * np.random.default_rng(0).standard_normal((8, 2))
+    answers.check_mean(work, runs, count=1000, bias=1e-3)
+    with pytest.raises(load("timing").WrongResult):
+        answers.check_mean(work, runs * factors, count=1000, bias=1e-3)
+
+
 @pytest.mark.parametrize("normalize", [False, True])
 def test_bias_by_quadrature_is_that_of_sampling(load, normalize):
     bias, answers = load("bias"), load("answers")
@@ -89,6 +142,7 @@ def test_both_tables_pass_their_checks(load, monkeypatch, capsys, defaults):
     speed = load("speed")
     monkeypatch.setattr(speed, "apart", lambda function, *arguments, **_: function(*arguments))
     assert speed.main(["--tiny", "--precision", "float64", "long-record", "read_record"]) == 0
+    assert speed.main(["--tiny", "--side", "qhtjax", "--seed", "1", "transmon"]) == 0
     printed = capsys.readouterr().out
     assert "qutip" in printed and "`read_record small float64`" in printed
 
