@@ -15,12 +15,13 @@ import numpy as np
 from qhtjax.models.classical.stepper import ClassicalStepper
 from qhtjax.models.hybrid.stepper import HybridStepper
 from qhtjax.models.mixture.stepper import MixtureStepper
+from qhtjax.models.quantum.planning import profile_of
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.solver import TOLERANCE
 from qhtjax.solvers.stock import Stock
-from qhtjax.tracing import array_module, compiled, held, is_concrete, now
+from qhtjax.tracing import array_module, held, is_concrete, now, run_once
 
 # The evidence in a weak random signal grows as its fourth power. Against exact maps, ln P of
 # monitored qubits was off by 1.6 to 8 times the solver's estimate.
@@ -46,13 +47,14 @@ def _quantum(stepper: QuantumStepper) -> Any:
     error: Any = 0.0
     with now(is_concrete(timeline)):
         if stepper.structure.currents and not isinstance(solver, ExactMap):
-            survey = timeline.surveyed()[0]
-            survey = survey if stepper.profile is None else survey.judged(stepper.profile)
+            survey, _, peak = timeline.surveyed()
+            if not timeline.judged:
+                survey = survey.judged(stepper.profile or profile_of(peak, stepper.structure, True))
             if isinstance(solver, Stock):
                 return survey.norm * _FIRST_ORDER
             error += survey.error / solver.steps**2
         if timeline.equation.has_functions:
-            error += compiled(Timeline.variation)(timeline, np.array(solver.steps, np.int32))
+            error += run_once(Timeline.variation, timeline, np.array(solver.steps, np.int32))
         return _accepted(error, solver)
 
 

@@ -22,7 +22,7 @@ from qhtjax.linear.pattern import Pattern
 
 _WIDEST = 256  # bytes in a vector: four AVX-512 registers, which hide the latency of a sum
 _NARROWEST = 64  # to which a vector shrinks so that the arrays of a series fit the cache
-_CACHE = 2**19  # bytes
+_CACHE = 5 * 2**18  # bytes
 _I32, _I64, _POINTER = ir.IntType(32), ir.IntType(64), ir.PointerType()
 # Places in the structures of XLA's `ffi/api/c_api.h`, in 8-byte words. They are a versioned ABI.
 _API_VERSION = 0, 1
@@ -104,6 +104,14 @@ class _Routine:
         code.cbranch(code.icmp_signed("<", following, stop), body, after)
         code.position_at_end(after)
 
+    @contextlib.contextmanager
+    def vectors(self) -> Iterator[Any]:
+        """A loop over the first trajectory of each vector. The last may overlap the one before."""
+        code, width = self.code, self.variant.width
+        last = code.sub(self.size(3, 1), _I64(width))
+        with self.loop(0, self.size(3, 1), width) as lane:
+            yield code.select(code.icmp_signed("<", lane, last), lane, last)
+
     def rows(self, buffer: int, lane: Any) -> _Rows:
         return _Rows(self.at(self.data[buffer], self.number, lane), self.size(buffer, 1))
 
@@ -150,7 +158,8 @@ class _Routine:
         code, (starts, entries) = self.code, self.data[pattern : pattern + 2]
         code.store(self.vector(None), self._total)
         with self.loop(self.index(starts, row), self.index(starts, code.add(row, _I64(1)))) as j:
-            slot, column = (self.index(self.at(entries, _I64, j), k) for k in range(2))
+            both = code.load(self.at(entries, _I64, j), typ=_I64, align=4)  # loads are the limit
+            slot, column = code.and_(both, _I64(2**32 - 1)), code.lshr(both, _I64(32))
             if self.variant.shared:
                 value = self.splat(self.read(table.start, self.number, slot))
             else:
@@ -174,7 +183,7 @@ class _Routine:
 def _product(module: ir.Module, variant: Variant) -> _Routine:
     """(starts, entries, table, vector) → result."""
     r = _Routine(module, variant, 4, 1)
-    with r.loop(0, r.size(3, 1), variant.width) as lane:
+    with r.vectors() as lane:
         table, vector, result = r.table(2, lane), r.rows(3, lane), r.rows(4, lane)
         with r.loop(0, r.size(4, 0)) as row:
             r.store(r.row_sum(0, row, table, vector), result, row)
@@ -187,7 +196,7 @@ def _summed_product(module: ir.Module, variant: Variant) -> _Routine:
     result, number = r.rows(4, 0), ir.VectorType(r.number, 1)
     with r.loop(0, r.size(4, 0)) as row:
         r.store(number(None), result, row)
-    with r.loop(0, r.size(3, 1), variant.width) as lane:
+    with r.vectors() as lane:
         table, vector = r.table(2, lane), r.rows(3, lane)
         with r.loop(0, r.size(4, 0)) as row:
             part = r.folded(r.row_sum(0, row, table, vector), 1)
@@ -200,7 +209,7 @@ def _series(module: ir.Module, variant: Variant) -> _Routine:
     r = _Routine(module, variant, 6, 2)
     code, steps, degree = r.code, r.index(r.data[4], 0), r.index(r.data[4], 1)
     time = r.read(r.data[5], r.number, 0)
-    with r.loop(0, r.size(3, 1), variant.width) as lane, r.loop(0, steps) as step:
+    with r.vectors() as lane, r.loop(0, steps) as step:
         table, result = r.table(2, lane), r.rows(6, lane)
         start = r.either(code.icmp_signed("==", step, _I64(0)), r.rows(3, lane), result)
         with r.loop(0, degree) as done:
@@ -228,7 +237,7 @@ def _series_pullback(module: ir.Module, variant: Variant) -> _Routine:
 
     if variant.shared:
         clear(r.rows(10, 0))
-    with r.loop(0, r.size(3, 1), variant.width) as lane:
+    with r.vectors() as lane:
         table, start, given, result = r.table(2, lane), *(r.rows(k, lane) for k in (3, 8, 9))
         sums = r.table(10, lane)
         if not variant.shared:
@@ -303,34 +312,40 @@ def _call(write: Callable, variant: Variant, shapes: list[tuple], *arguments: An
     return jax.ffi.ffi_call(name, results)(*arguments)
 
 
-def _fitted(table: Array, *vectors: Array, arrays: int = 0) -> tuple[Variant, list[Array]]:
-    """The variant for these operands, and those padded to whole vectors.
-
-    So many `arrays` like the vectors should stay in the cache.
-    """
-    (rows, lanes), size = vectors[0].shape, table.dtype.itemsize
-    width = min(_WIDEST // size, 1 << (lanes - 1).bit_length())
-    while width * size > _NARROWEST and (lanes % width or arrays * rows * width * size > _CACHE):
+def _variant(table: Array, vector: Array, arrays: int = 0) -> Variant:
+    """So many `arrays` like `vector` should stay in the cache."""
+    (rows, lanes), size = vector.shape, table.dtype.itemsize
+    width = min(_WIDEST // size, 1 << lanes.bit_length() - 1)
+    while width * size > _NARROWEST and (
+        -lanes % width > width // 2 or arrays * rows * width * size > _CACHE
+    ):
         width //= 2
-    shared, padding = table.shape[1] < lanes, ((0, 0), (0, -lanes % width))
-    padded = [x if shared and x is table else jnp.pad(x, padding) for x in (table, *vectors)]
-    return Variant(np.dtype(table.dtype), width, shared), padded
+    return Variant(np.dtype(table.dtype), width, table.shape[1] < lanes)
+
+
+def _whole_vectors(variant: Variant, *arrays: Array) -> list[Array]:
+    """For a sum over the trajectories, in which none may count twice."""
+    return [jnp.pad(each, ((0, 0), (0, -each.shape[1] % variant.width))) for each in arrays]
 
 
 def product(pattern: Pattern, table: Array, vector: Array, summed: bool) -> Array:
     """See `product.multiply`."""
-    variant, operands = _fitted(table, vector)
-    shape = pattern.sizes[0], 1 if summed else operands[1].shape[1]
+    variant, shape = _variant(table, vector), (pattern.sizes[0], 1 if summed else vector.shape[1])
+    if summed:
+        table, vector = (
+            (table, *_whole_vectors(variant, vector))
+            if variant.shared
+            else _whole_vectors(variant, table, vector)
+        )
     write = _summed_product if summed else _product
-    return _call(write, variant, [shape], *pattern.compressed, *operands)[0][:, : vector.shape[1]]
+    return _call(write, variant, [shape], *pattern.compressed, table, vector)[0]
 
 
 def series(pattern: Pattern, table: Array, vector: Array, counts: Array, time: Array) -> Array:
     """Apply a Taylor polynomial of `exp(time·A)`. `counts` are how often, and its degree from 2."""
-    variant, operands = _fitted(table, vector, arrays=3)
-    shapes = [operands[1].shape, (2, len(vector), variant.width)]
-    result = _call(_series, variant, shapes, *pattern.compressed, *operands, counts, time)[0]
-    return result[:, : vector.shape[1]]
+    variant = _variant(table, vector, arrays=3)
+    shapes = [vector.shape, (2, len(vector), variant.width)]
+    return _call(_series, variant, shapes, *pattern.compressed, table, vector, counts, time)[0]
 
 
 def series_pullback(
@@ -341,10 +356,20 @@ def series_pullback(
     `polynomial` is the degree, the highest that it can be, and the time.
     """
     (degree, highest, time), lanes = polynomial, vector.shape[1]
-    variant, (*operands, cotangent) = _fitted(table, vector, cotangent, arrays=6)
+    variant = _variant(table, vector, arrays=6)
+    if variant.shared:
+        vector, cotangent = _whole_vectors(variant, vector, cotangent)
     columns = _partial_sums(variant) if variant.shared else cotangent.shape[1]
     shapes = [cotangent.shape, (len(table), columns), (highest + 1, len(vector), variant.width)]
-    given = *pattern.compressed, *operands, degree, time, *pattern.transposed.compressed, cotangent
+    given = (
+        *pattern.compressed,
+        table,
+        vector,
+        degree,
+        time,
+        *pattern.transposed.compressed,
+        cotangent,
+    )
     by_vector, by_table, _ = _call(_series_pullback, variant, shapes, *given)
     by_table = by_table @ jnp.ones((columns, 1), table.dtype) if variant.shared else by_table
-    return by_table[:, :lanes], by_vector[:, :lanes]
+    return by_table, by_vector[:, :lanes]

@@ -68,7 +68,13 @@ class Layout(Static):
 
 def signed(values: Any) -> Any:
     """A table in which the slot `len(values) + k` holds minus the slot k."""
-    return array_module(values).concatenate([values, -values])
+    return _cast(_with_negatives(len(values)), values)
+
+
+@analysis
+def _with_negatives(size: int) -> SparseMap:
+    signs, places = np.divmod(np.arange(2 * size), max(size, 1))
+    return weighted_sums(np.arange(2 * size), 1 - 2 * signs, places, (2 * size, size))
 
 
 def signed_pattern(rows: Any, slots: Any, negative: Any, columns: Any, sizes: tuple) -> Pattern:
@@ -173,7 +179,7 @@ class Sparse(eqx.Module):
     __radd__ = __add__
 
     def __neg__(self) -> "Sparse":
-        return Sparse(-self.values, self.layout)
+        return self * -1
 
     def __sub__(self, other: Any) -> Any:
         return self + -other
@@ -190,7 +196,9 @@ class Sparse(eqx.Module):
         parts = [factor.real, factor.imag] if xp.iscomplexobj(factor) else [factor]
         numbers = xp.stack(parts, -1).ravel().astype(self.values.dtype)
         layout, pattern = _scaling(self.layout, factor.shape, len(parts))
-        return Sparse(multiply(pattern, signed(numbers), self.values), layout)
+        return Sparse(
+            multiply(pattern, signed(numbers) if len(parts) > 1 else numbers, self.values), layout
+        )
 
     __rmul__ = __mul__
 
@@ -216,6 +224,8 @@ class Sparse(eqx.Module):
     def __abs__(self) -> "Sparse":
         layout, pattern = _squares(self.layout)
         values = held(self.values)
+        if len(layout) == len(self.layout):  # each element is real or imaginary
+            return Sparse(abs(values), layout)
         xp = array_module(values)
         scale = xp.maximum(abs(values).max(initial=0), np.finfo(values.dtype).tiny)
         sizes = xp.sqrt(multiply(pattern, values / scale, values / scale)) * scale
@@ -352,6 +362,8 @@ def _scaling(layout: Layout, shape: tuple[int, ...], parts: int) -> tuple[Layout
     new, places = Layout.of(entries._replace(parts=entries.parts ^ turns), layout.dimension, count)
     slots = entries.members * parts * bool(shape) + turns
     sizes = len(new), parts * int(np.prod(shape)), len(layout)
+    if parts == 1:
+        return new, Pattern(places, slots, sources[again], sizes)
     return new, signed_pattern(places, slots, turns & entries.parts, sources[again], sizes)
 
 

@@ -127,6 +127,8 @@ def from_column_bands(offsets: Any, bands: Any) -> Banded:
 
 def shows_zeros(matrix: Any) -> bool:
     """Whether the pattern of a stored matrix or an array is known, though its values may not be."""
+    if isinstance(matrix, Sparse):
+        return True
     return is_concrete(matrix.elements[:2] if isinstance(matrix, AbstractMatrix) else matrix)
 
 

@@ -39,6 +39,7 @@ from qhtjax.solvers.near_identity import (
     taylor_change,
     taylor_order,
 )
+from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Matrix, Rows, across, down, each
 from qhtjax.solvers.stages import FULL_REACH, AbstractStage, ConjugationStage
 from qhtjax.solvers.states import AbstractStates
@@ -48,6 +49,7 @@ _JUMP_TERMS = 40  # of exp(ρ ↦ LρL†), whose terms are all positive
 _MOST_SQUARINGS = 40
 _MILD = 2.0  # the largest norm of u𝒞 for which `_series` serves
 _SMALL = 4  # levels
+_FEW_SIGNALS = 6  # which are handled one by one
 _MANY_LANES = 64
 
 
@@ -63,27 +65,29 @@ class Mixture(eqx.Module):
     active: Array  # 1.0 where the measurement is strong, else 0.0
     signals: Array
     lower: Matrix | None  # for a few signals, sums the weights of the smaller ones
+    order: Array | None  # for many, from the smallest up
 
     @classmethod
     def of(cls, signals: Array, active: Array) -> "Mixture":
-        lower = None
-        if len(signals) <= _SMALL:
-            lower = Matrix((signals[None, :] < signals[:, None]).astype(signals.dtype))
-        return cls(active.astype(signals.dtype)[None], signals, lower)
-
-    def _below(self, weights: Rows) -> Rows:
-        if self.lower is not None:
-            return self.lower(weights)
-        order = jnp.argsort(self.signals)
-        sums = jnp.pad(jnp.cumsum(weights[order], 0), ((1, 0), (0, 0)))
-        return sums[jnp.argsort(order)]
+        active = active.astype(signals.dtype)[None]
+        if len(signals) > _FEW_SIGNALS:
+            return cls(active, signals, None, jnp.argsort(held(signals)))
+        return cls(
+            active,
+            signals,
+            Matrix((signals[None, :] < signals[:, None]).astype(signals.dtype)),
+            None,
+        )
 
     def draw(self, weights: Rows, noise: Noise, channel: int, otherwise: Array) -> Array:
-        if self.lower is not None:
-            return jnp.where(self.active[0] > 0, self._exact(weights, noise, channel), otherwise)
-        return jax.lax.cond(
-            self.active[0] > 0, lambda: self._exact(weights, noise, channel), lambda: otherwise
-        )
+        def in_order() -> Array:
+            sums = tail_sums(weights[self.order[::-1]])[::-1]
+            passed = (sums < noise.uniforms[2 + channel][None] * sums[-1:]).sum(0, dtype=jnp.int32)
+            return self.signals[self.order][once(passed)] + noise.normals[channel]
+
+        if self.lower is None:
+            return jax.lax.cond(self.active[0] > 0, in_order, lambda: otherwise)
+        return jnp.where(self.active[0] > 0, self._exact(weights, noise, channel), otherwise)
 
     def _exact(self, weights: Rows, noise: Noise, channel: int) -> Array:
         level = across(noise.uniforms[2 + channel] * rows.total(weights), weights)
@@ -92,7 +96,7 @@ class Mixture(eqx.Module):
                 once((weight > 0) & (below < level)), signal, -jnp.inf
             ),
             weights,
-            self._below(weights),
+            self.lower(weights),
             level,
             down(self.signals, weights),
         )
@@ -133,7 +137,7 @@ class DiagonalStage(AbstractStage):
 
     def _populations(self, state: Rows) -> Rows:
         found = self.states.populations(state, self.labels)
-        return tuple(found) if self.labels and len(found) <= _SMALL else found
+        return tuple(found) if self.labels and len(found) <= _FEW_SIGNALS else found
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         masses = self._populations(state)

@@ -17,9 +17,8 @@ from qhtjax.solvers.chain import split
 from qhtjax.solvers.near_identity import LARGEST_NORM
 from qhtjax.solvers.ramps import slices_of
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
-from qhtjax.solvers.states import DensityMatrices
 from qhtjax.solvers.substeps import Lattice, Substeps
-from qhtjax.solvers.survey import Survey, profile, survey
+from qhtjax.solvers.survey import ALL_LEVELS_MATTER, Survey, profile, survey
 from qhtjax.solvers.terms import Drift
 from qhtjax.status import Status, enforce, flag, python_integer, worst
 from qhtjax.tracing import full_precision
@@ -149,15 +148,14 @@ class Splitting(AbstractBinSolver, diffrax.AbstractItoSolver):
         def at(fraction: Any) -> Any:
             return equation.generator(t0 + fraction * dt, y0.dtype).per_step(dt)
 
-        sources, dimension = equation.current_sources, math.isqrt(len(y0))
-        general, small = (False,) * len(sources), dimension <= 6
-        structure = Structure(
-            DensityMatrices(dimension), general, (0,) * len(sources), sources, 0, 0, small
+        structure: Any = drifts[0].structure
+        solver, middle = self.resolve(None, structure, y0.dtype), at(0.5)
+        judge = profile(middle, structure)
+        visited = structure.states.populations(y0[:, None])[:, 0]
+        found = survey(middle).judged(
+            judge, visited if structure.dimension > ALL_LEVELS_MATTER else None
         )
-        solver = self.resolve(None, structure, y0.dtype)
-        typical = None if small else structure.states.populations(y0[:, None])[:, 0]
-        found = survey(at(0.5)).judged(profile(at(0.5), structure), typical)
-        y0 = enforce(y0, solver.status(found, structure))
+        y0 = enforce(y0, worst(solver.status(found, structure), judge.status(visited)))
         outcome = Outcome(tuple((increments / jnp.sqrt(dt)).astype(y0.dtype)[:, None]), ())
         state, log = solver.build(Bin(at, varies=True), structure).absorb(y0[:, None], outcome)
         y1 = state[:, 0] * jnp.exp(log[0])

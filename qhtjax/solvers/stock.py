@@ -12,10 +12,11 @@ from jax import Array
 
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
-from qhtjax.solvers.coordinates import functional, trace
+from qhtjax.solvers.coordinates import trace
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
+from qhtjax.solvers.states import DensityMatrices
 from qhtjax.solvers.survey import Survey
 from qhtjax.solvers.terms import Diffusion, Drift, refuse_counters
 from qhtjax.status import Status, flag
@@ -121,7 +122,12 @@ class StockMap(AbstractBinMap):
 
     def draw(self, state: Rows, noise: Noise) -> Outcome:
         vectors = rows.stack(state)
-        means = functional(self.equation.value.signals) @ vectors / trace(vectors)[None]
+        means = (
+            DensityMatrices(self.equation.value.dimension).means(self.equation.value.signals)(
+                vectors
+            )
+            / trace(vectors)[None]
+        )
         return Outcome(tuple(mean + x for mean, x in zip(means, noise.normals, strict=True)), ())
 
     @property

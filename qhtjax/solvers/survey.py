@@ -30,6 +30,7 @@ from qhtjax.solvers.pulses import is_on
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, held
 
+ALL_LEVELS_MATTER = 6  # above this, the step is judged on the levels that the run visits
 _EXPLICIT = 16  # levels up to which operators are sized exactly, and beyond on random vectors
 _PROBES = 4
 _RARE = 1e-7  # a chance in one bin that changes no result

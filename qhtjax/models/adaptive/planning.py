@@ -78,7 +78,7 @@ def plan(
     equation: Any = lift_functions(SwitchedEquation(system, finite))
     watch = system.dimension > planning.ALL_LEVELS_MATTER
     own_clock = clock if equation.varies else Clock(clock.dt, 1)
-    timeline = Timeline(equation, own_clock, np.dtype(dtype), watch=watch)
+    timeline = Timeline(equation, own_clock, np.dtype(dtype), judged=not watch)
     concrete = is_concrete(timeline)
     survey, valid, peak = timeline.surveyed()
     valid = worst(valid, *(each.controller.status() for each in finite))

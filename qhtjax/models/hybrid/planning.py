@@ -102,7 +102,7 @@ def _timeline(system: QuantumModel, clock: Clock, dtype: np.dtype) -> Timeline:
     centring = needed_centring(equation, clock.dt, dtype)
     watch = equation.dimension > quantum.ALL_LEVELS_MATTER
     own_clock = clock if equation.varies else Clock(clock.dt, 1)
-    return Timeline(equation, own_clock, dtype, centring, watch=watch)
+    return Timeline(equation, own_clock, dtype, centring, judged=not watch)
 
 
 def _survey(

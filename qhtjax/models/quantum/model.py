@@ -228,7 +228,7 @@ class QuantumModel(AbstractModel):
                 "With `qht.Adaptive` detectors, the equation depends on the controller's state, so "
                 "it has no diffrax terms. Pass the diffrax solver to `qht.filter` as `solver=`."
             )
-        return self._equation
+        return planning.for_diffrax(self._equation)
 
     def to_coordinates(self, state: Any = None) -> Array:
         """The d² real coordinates of a ket or a density matrix; by default, of `initial`."""
@@ -253,7 +253,8 @@ class QuantumModel(AbstractModel):
         Set `stratonovich` for a Stratonovich solver such as `diffrax.Heun`.
         """
         refuse_counters(self.channels[1])
+        equation = self._fixed_equation
+        drift = Drift(equation, stratonovich, planning.structure_of(equation, self.dtype))
         return diffrax.MultiTerm(
-            diffrax.ODETerm(Drift(self._fixed_equation, stratonovich)),
-            diffrax.ControlTerm(Diffusion(self._fixed_equation), control),
+            diffrax.ODETerm(drift), diffrax.ControlTerm(Diffusion(equation), control)
         )

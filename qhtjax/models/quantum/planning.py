@@ -10,7 +10,7 @@ import numpy as np
 from qhtjax.linear.exponential import polynomial_passes
 from qhtjax.linear.sparse import Sparse, dense
 from qhtjax.models.interface import LONGEST_BLOCK, Clock, Purpose
-from qhtjax.models.modulated import is_known, lift_functions
+from qhtjax.models.modulated import is_known, lift_functions, terms
 from qhtjax.models.quantum import reach
 from qhtjax.models.quantum import structure as analysis
 from qhtjax.models.quantum.equation import (
@@ -43,13 +43,12 @@ from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.states import AbstractStates, DensityMatrices, Kets
 from qhtjax.solvers.stock import Stock
-from qhtjax.solvers.survey import Profile, Survey, profile
+from qhtjax.solvers.survey import ALL_LEVELS_MATTER, Profile, Survey, profile
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import array_module, compiled, is_concrete, now, run_once
 
 TABULATED = 16  # levels of a density matrix up to which maps can be matrices
 _TABULATED_EACH_BIN = 6  # the same for maps that are rebuilt in every bin
-ALL_LEVELS_MATTER = 6  # above this, the step is judged on the levels that the run visits
 SHOWN_AS_MATRICES = 64  # levels up to which results hold density matrices unless kets are asked for
 _MARGIN = 1.25  # for the states that a run visits being other than the typical one
 _UNKNOWN_QUANTA, _UNKNOWN_COUNTS = 1.0, 8  # in a bin, for operators that are traced
@@ -114,7 +113,9 @@ def plan(
     centring = centring or needed_centring(equation, clock.dt, dtype)
     watch = kets or dimension > ALL_LEVELS_MATTER
     own_clock = clock if equation.varies else Clock(clock.dt, 1)
-    timeline = Timeline(equation, own_clock, dtype, centring, bases, watch)
+    timeline = Timeline(
+        equation, own_clock, dtype, centring, bases, not (watch or equation.is_sparse)
+    )
     survey, valid, peak = timeline.surveyed()
     known = is_concrete(timeline) and not valid
     signal, clicks = _strengths(timeline, survey if known else None)
@@ -122,8 +123,15 @@ def plan(
     def structure_for(kets: bool) -> tuple[Structure, Any]:
         """It and the initial coordinates."""
         state = _in_basis(initial, basis, kets)
-        structure = _structure(timeline, peak, signal, kets)
-        if purpose is not None and not kets and _acts_sparsely(structure, equation):
+        structure = structure_of(
+            equation, dtype, signal, kets, bases, centring.currents, isinstance(solver, Splitting)
+        )
+        if (
+            purpose is not None
+            and isinstance(solver, Splitting)
+            and not kets
+            and _acts_sparsely(structure, equation)
+        ):
             wanted = purpose.observables
             if wanted is not None:
                 wanted = as_observables(wanted, dimension)
@@ -146,7 +154,9 @@ def plan(
     # Kets change no result if each bin has one Kraus operator, which sub-steps would not.
     alike = purpose is not None and not clock.piece and _may_be_kets(equation, initial, solver)
     structure, start = structure_for(kets or alike)
-    judge = profile_of(peak, structure, watch)
+    judge = profile_of(peak, structure, not timeline.judged)
+    if judge is not None and not watch:
+        survey, judge = survey.judged(judge), None
     if judge is not None and known and not kets and is_concrete(initial):
         survey = _judged(survey, judge, timeline, clock, solver, lambda: structure_for(False))
     resolved, survey = resolve(solver, survey, timeline, structure, known and not kets)
@@ -192,6 +202,11 @@ def plan(
     )
 
 
+def for_diffrax(equation: MasterEquation) -> MasterEquation:
+    """The equation for `model.terms`, all of whose numbers diffrax will trace."""
+    return analysis.with_sparse_operators(lift_functions(equation), kets=False)
+
+
 def _bin_solver(solver: Any, kets: bool) -> AbstractBinSolver:
     solver = Splitting() if solver is None else solver
     if kets and not (isinstance(solver, Splitting) and solver.steps == 1):
@@ -209,7 +224,7 @@ def _in_best_form(
 
     A measurement's own basis keeps the digits of small populations, but can cost the sparsity.
     """
-    sparse = isinstance(solver, Splitting) and (kets or equation.dimension > UNROLLED)
+    sparse = not isinstance(solver, ExactMap) and (kets or equation.dimension > UNROLLED)
 
     def in_form(equation: MasterEquation) -> MasterEquation:
         return (
@@ -219,6 +234,8 @@ def _in_best_form(
         )
 
     given = in_form(equation)
+    if given.is_sparse and isinstance(solver, Stock):
+        return given, (), None
     bases = tuple(map(analysis.own_basis, given.current_operators)) if sparse else ()
     if (kets or given.is_sparse) and not any(each is not None for each in bases):
         return given, (), None
@@ -262,7 +279,7 @@ def _strengths(timeline: Timeline, survey: Survey | None) -> tuple[float | None,
             return None
         part = envelope(part, timeline.clock, timeline.dtype)
         found, status, _ = dataclasses.replace(
-            timeline, equation=part, watch=True, bases=()
+            timeline, equation=part, judged=False, bases=()
         ).surveyed()
         return None if status else found
 
@@ -276,31 +293,44 @@ def _strengths(timeline: Timeline, survey: Survey | None) -> tuple[float | None,
     )
 
 
-def _structure(timeline: Timeline, peak: Generator, signal: float | None, kets: bool) -> Structure:
+def structure_of(
+    equation: MasterEquation,
+    dtype: Any,
+    signal: float | None = None,
+    kets: bool = False,
+    bases: tuple = (),
+    centred: bool = False,
+    splits: bool = True,
+) -> Structure:
     """As much of it as does not depend on the coordinates."""
-    equation, size = timeline.equation, timeline.equation.dimension
+    size = equation.dimension
     operators, sources = equation.current_operators, equation.current_sources
     diagonal = tuple(map(analysis.is_diagonal, operators))
     powers = tuple(map(analysis.nilpotency, operators))
     states = Kets(size) if kets else DensityMatrices(size)
     structure = Structure(states, diagonal, powers, sources, len(equation.counters), 0, False)
-    if not (kets or equation.is_sparse or timeline.bases):
+    if not (splits and (kets or equation.is_sparse or bases)):
         return structure
     labels: list[Any] = []
     degrees = []
     for k, operator in enumerate(operators):
-        if diagonal[k] or (timeline.bases and timeline.bases[k] is not None):
-            exact = diagonal[k] and not timeline.centring.currents
+        if diagonal[k] or (bases and bases[k] is not None):
+            exact = diagonal[k] and not centred
             labels.append(analysis.eigenvalue_labels(operator) if exact else tuple(range(size)))
             degrees.append(0)
             continue
         quanta = _UNKNOWN_QUANTA if signal is None else sources.count(sources[k]) * signal**2 / 4
-        degree = max(2, min(needed_degree(quanta, timeline.dtype), (powers[k] or np.inf) - 1))
+        degree = max(2, min(needed_degree(quanta, dtype), (powers[k] or np.inf) - 1))
         labels.append(None)
-        degrees.append(int(degree) * (kets or is_lowering(jax.tree.map(_ones, peak.currents)[k])))
+        degrees.append(int(degree) * (kets or (not centred and _lowers(operator))))
     commuting, clashes = analysis.currents_commute(equation), analysis.clashes(equation)
     more = {"labels": tuple(labels), "degrees": tuple(degrees), "commuting": commuting}
     return dataclasses.replace(structure, clashes=clashes, **more)  # type: ignore[arg-type]
+
+
+def _lowers(operator: Any) -> bool:
+    matrices = [jax.tree.map(_ones, term.operator) for term in terms(operator)]
+    return is_lowering(sum(matrices[1:], matrices[0]))
 
 
 def _ones(leaf: Any) -> np.ndarray:
@@ -415,7 +445,7 @@ def resolve(
     while True:
         if timeline.equation.has_functions:
             with now(known):
-                found = compiled(Timeline.variation)(timeline, np.array(steps, np.int32))
+                found = run_once(Timeline.variation, timeline, np.array(steps, np.int32))
             found = (jax.device_get(found) if known else found) * steps**2
             survey = dataclasses.replace(
                 survey, variation=array_module(found, survey).fmax(survey.variation, found)

@@ -42,7 +42,7 @@ from qhtjax.tracing import (
 )
 
 UNROLLED = 3  # levels up to which a state is a tuple of scalars
-_FEWEST_LANES, _MOST_LANES = 16, 256  # of a tile
+_FEWEST_LANES, _MOST_LANES = 16, 512  # of a tile
 _LARGEST_IN_LANES = 2**21  # footprint
 
 

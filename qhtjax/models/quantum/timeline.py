@@ -35,7 +35,7 @@ NEGLIGIBLE = 3e-3  # radians a bin, against which errors are judged where all el
 class Timeline(eqx.Module):
     """Attributes:
     bases: See `Bin`.
-    watch: Whether the step is judged on the levels that a run visits, and not in the survey.
+    judged: Whether `survey` judges each step on all levels. If not, a `Profile` must.
     """
 
     equation: MasterEquation
@@ -43,7 +43,7 @@ class Timeline(eqx.Module):
     dtype: np.dtype = eqx.field(static=True)
     centring: Centring = eqx.field(static=True, default=Centring())
     bases: tuple = ()
-    watch: bool = eqx.field(static=True, default=False)
+    judged: bool = eqx.field(static=True, default=True)
 
     def at(self, bin: Array, fraction: Any) -> Generator:
         time = self.clock.time(bin, fraction)
@@ -119,7 +119,7 @@ class Timeline(eqx.Module):
             status = worst(generator_status(generator), self.centring.status(step))
             step = self.centring.apply(step)
             found = survey(step)
-            return found if self.watch else found.judged(profile(step)), status, step
+            return found.judged(profile(step)) if self.judged else found, status, step
 
         if not self.equation.varies:
             return one(np.zeros((), np.int32))  # type: ignore[arg-type]
