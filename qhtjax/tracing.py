@@ -180,13 +180,6 @@ def stored(value: Array) -> Array:
     return value / jax.lax.optimization_barrier(np.ones((), value.dtype))
 
 
-def in_full_vectors(rows: Array) -> Array:
-    """`rows`, kept from the slow loop that XLA gives purely elementwise work on a CPU."""
-    if not tuned_for_cpu():
-        return rows
-    return rows * jax.lax.optimization_barrier(np.ones((len(rows), 1), rows.dtype))
-
-
 def apart(function: Callable[..., T], *operands: Any) -> T:
     """`function(*operands)`, for which XLA stores the operands and does not compute them afresh."""
     if _inside_kernel.get():

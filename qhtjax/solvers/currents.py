@@ -43,14 +43,13 @@ from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Matrix, Rows, across, down, each
 from qhtjax.solvers.stages import FULL_REACH, AbstractStage, ConjugationStage
 from qhtjax.solvers.states import AbstractStates
-from qhtjax.tracing import apart, held, once
+from qhtjax.tracing import held, once
 
 _JUMP_TERMS = 40  # of exp(ρ ↦ LρL†), whose terms are all positive
 _MOST_SQUARINGS = 40
 _MILD = 2.0  # the largest norm of u𝒞 for which `_series` serves
 _SMALL = 4  # levels
 _FEW_SIGNALS = 6  # which are handled one by one
-_MANY_LANES = 64
 
 
 def _moments(operator: Array, effect: Array) -> Matrix:
@@ -198,19 +197,11 @@ class NilpotentStage(AbstractStage):
     channel: int = eqx.field(static=True)
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, None]:
-        if not isinstance(state, tuple) and self._is_sparse and state.shape[1] >= _MANY_LANES:
-            return apart(jnp.stack, self.apply(tuple(state), outcome)[0]), None
         current, term, change = outcome.currents[self.channel], state, None
         for order in range(1, self.degree + 1):
             term = rows.scale(self.back_action(term), current * (1 / order))
             change = term if change is None else rows.add(change, term)
         return state if change is None else rows.add(change, state), None
-
-    @property
-    def _is_sparse(self) -> bool:
-        """Whether sums of a few rows cost less than products with the whole matrix."""
-        pattern = self.back_action.pattern
-        return pattern is not None and len(pattern) <= _SMALL**2 and max(map(len, pattern)) <= 8
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
         value = matched_normal(self.moments(state), noise.normals[self.channel])

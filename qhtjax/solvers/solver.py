@@ -68,7 +68,7 @@ class AbstractBinSolver(eqx.Module):
 
     @property
     def allowed_error(self) -> float:
-        """The largest `Survey.error` of splitting a bin, with the `Survey.variation`."""
+        """The largest `Survey.error` that it accepts."""
         return math.inf
 
     @property

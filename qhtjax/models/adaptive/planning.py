@@ -137,7 +137,6 @@ def plan(
         structure=structure,
         support=tuple(range(equation.dimension**2)),
         profile=judge,
-        variation=None if judge is None else survey.variation,
         precision=timeline.dtype,
         traced=not concrete,
         **planning.leak_means(leaks, basis, structure.states, sparse=False),

@@ -190,7 +190,6 @@ def plan(
         ),
         precision=dtype,
         profile=judge,
-        variation=None if judge is None else survey.variation,
         embedding=Embedding(levels or tuple(range(dimension)), dimension, kets)
         if embedded
         else None,
@@ -408,8 +407,9 @@ def _judged(
         return survey
     structure, start = density()
     typical = run_once(Timeline.typical_populations, timeline, start, clock.bins, structure)
-    survey = survey.judged(judge, np.asarray(typical))
-    return dataclasses.replace(survey, error=_MARGIN * survey.error)
+    judged = survey.judged(judge, np.asarray(typical))
+    error = _MARGIN * judged.error
+    return dataclasses.replace(judged, error=error * (error > solver.tolerance))
 
 
 def constant_maps(timeline: Timeline, solver: AbstractBinSolver, structure: Structure) -> Any:

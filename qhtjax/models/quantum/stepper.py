@@ -177,7 +177,6 @@ class QuantumStepper(AbstractStepper):
         profile: For `review` to judge the step on the levels visited, or `None`.
         embedding: Which levels are stepped, and how results show them.
         leaks: The means of `truncation.leak_rates`, up to `largest_leak`, and of 1; or `None`.
-        variation: With a `profile`, `Survey.variation`.
         links: For `Pulses`, the `Survey.links` that are on in some bin, and those in every bin.
         ramps: Whether kets are given clicks under a local oscillator that changes within a bin.
         first: For kets, the number of the run's first bin.
@@ -204,7 +203,6 @@ class QuantumStepper(AbstractStepper):
     links: Any = None
     first: Any = None
     largest_leak: Any = None
-    variation: Any = None
     ramps: bool = eqx.field(static=True, default=False)
     traced: bool = eqx.field(static=True, default=False)
 
@@ -461,8 +459,9 @@ class QuantumStepper(AbstractStepper):
         if self.profile is None or state.visited is None:
             return jnp.asarray(status)
         typical = jnp.nan_to_num(jax.lax.stop_gradient(state.visited)).sum(1)
-        allowed = self.solver.allowed_error - self.variation
-        coarse = flag(Status.TOO_COARSE, self.profile.errors(typical)[0] > allowed)
+        coarse = flag(
+            Status.TOO_COARSE, self.profile.errors(typical)[0] > self.solver.allowed_error
+        )
         return worst(status, coarse, self.profile.status(typical))
 
     def linear_form(self) -> DensityForm:
