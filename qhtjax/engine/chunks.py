@@ -3,7 +3,6 @@
 import collections
 import concurrent.futures
 import contextvars
-import os
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,6 +11,7 @@ import tqdm
 
 from qhtjax.engine.loop import Steppers
 from qhtjax.engine.tuning import WORKER
+from qhtjax.linear.native import cores_occupied, count_cores
 from qhtjax.tracing import on_cpu
 
 T = TypeVar("T")
@@ -41,9 +41,7 @@ def _devices() -> list[Any]:
 
 def local_workers() -> int:
     """How many chunks this process runs at once."""
-    if not on_cpu():
-        return len(_devices())
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return count_cores() if on_cpu() else len(_devices())
 
 
 def lay_out(
@@ -64,11 +62,12 @@ def lay_out(
     if chunk:
         return Layout(tile, min(needed, max(1, chunk // tile)))
     # Chunks of a fraction of a second, and enough of them to occupy every worker.
-    chunks = -(-needed * tile_work // work)
-    if needed * tile_work > work >> 6:
-        workers = ALL_WORKERS.get() or local_workers()
-        chunks = -(-chunks // workers) * workers
-    return Layout(tile, -(-needed // chunks))
+    workers = (ALL_WORKERS.get() or local_workers()) if needed * tile_work > work >> 6 else 1
+    each, rounds = -(-needed // workers), -(-needed * tile_work // work // workers)
+    rounds = min(
+        range(rounds, 2 * rounds + 1)[:64], key=lambda n: -(-each // n) * n
+    )  # least padding
+    return Layout(tile, -(-each // rounds))
 
 
 def each_chunk(run: Callable[[int], T], count: int, chunk: int, progress: tqdm.tqdm) -> Iterator[T]:
@@ -89,7 +88,7 @@ def each_chunk(run: Callable[[int], T], count: int, chunk: int, progress: tqdm.t
 
     workers = local_workers()
     pending: collections.deque = collections.deque()
-    with concurrent.futures.ThreadPoolExecutor(workers, WORKER) as pool:
+    with cores_occupied(), concurrent.futures.ThreadPoolExecutor(workers, WORKER) as pool:
         for first in range(0, count, chunk):
             pending.append((pool.submit(work, first), min(chunk, count - first)))
             while pending and (len(pending) > workers or first + chunk >= count):

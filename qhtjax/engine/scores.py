@@ -27,7 +27,8 @@ from qhtjax.tracing import held
 
 T = TypeVar("T")
 
-_KEPT_STATES, _KEPT_STEPS = 512, 64  # one for each block, and what the bins of a block need
+_KEPT_STATES = 512  # one for each block, besides what the bins of a block need
+_WHOLE_VECTORS = 64  # lanes
 _FEWEST_LANES = 8  # which serve each other as baselines
 
 
@@ -80,10 +81,12 @@ def score(log_likelihood: Array) -> Array:
 
 def lay_out_reversibly(steppers: Steppers, count: int, bins: int, kept: int) -> Layout:
     """`lay_out` for reverse mode, which keeps more of each lane and takes longer over it."""
-    kept += sum(_KEPT_STATES * min(x.state_size, x.footprint) for x in steppers)
-    kept += _KEPT_STEPS * sum(stepper.footprint for stepper in steppers)
-    layout = lay_out(steppers, count, 4 * bins, kept)
-    tile = max(layout.tile // 2, _FEWEST_LANES)  # the derivatives share the cache
+    for each in steppers:
+        blocks = min(-(-bins // each.longest_block), _KEPT_STATES)
+        kept += blocks * min(each.state_size, each.footprint) + each.longest_block * each.footprint
+    layout = lay_out(steppers, count, 4 * bins, kept // 2)
+    tile = layout.tile // 2 if layout.tile > _WHOLE_VECTORS else layout.tile  # to share the cache
+    tile = max(tile, _FEWEST_LANES)
     return Layout(tile, -(-layout.chunk // tile))
 
 

@@ -3,11 +3,14 @@
 Arrays are `(rows, trajectories)`. A routine takes `width` trajectories at a time as one vector,
 which LLVM splits into the registers of the processor at hand. Patterns are arguments, so each
 routine is compiled once, whatever the model. XLA's gathers are 5 to 10 times slower.
+
+Large batches are cut into parts, which the threads of XLA's own pool help with.
 """
 
 import contextlib
 import ctypes
 import functools
+import os
 import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
@@ -23,13 +26,39 @@ from qhtjax.linear.pattern import Pattern
 _WIDEST = 256  # bytes in a vector: four AVX-512 registers, which hide the latency of a sum
 _NARROWEST = 64  # to which a vector shrinks so that the arrays of a series fit the cache
 _CACHE = 5 * 2**18  # bytes
-_I32, _I64, _POINTER = ir.IntType(32), ir.IntType(64), ir.PointerType()
+_LEAST_WORK = 2**17  # multiplications in a part, which take a few microseconds
+_TYPICAL_DEGREE = 5
+_I32, _I64, _POINTER, _VOID = ir.IntType(32), ir.IntType(64), ir.PointerType(), ir.VoidType()
 # Places in the structures of XLA's `ffi/api/c_api.h`, in 8-byte words. They are a versioned ABI.
 _API_VERSION = 0, 1
-_EXTENSION, _ARGUMENTS, _RESULTS = 1, 9, 14  # in a call frame
+_EXTENSION, _API, _CONTEXT, _ARGUMENTS, _RESULTS = 1, 2, 3, 9, 14  # in a call frame
 _DATA, _SHAPE = 3, 5  # in a buffer
+_DESTROY_ERROR, _SCHEDULE = 8, 17  # in the table of functions
+_FRAME, _CLAIMED, _FINISHED, _OWNERS = range(4)  # in a job of ours
 _engines: list[Any] = []  # which own the machine code
 _registering = threading.Lock()
+_occupied = ctypes.c_int64(0)  # how many callers are using every core themselves
+
+
+def count_cores() -> int:
+    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+
+
+def most_parts() -> int:
+    """Beyond 8, what XLA does between the routines would leave the threads idle."""
+    return min(1 << count_cores().bit_length() - 1, 8)
+
+
+@contextlib.contextmanager
+def cores_occupied() -> Iterator[None]:
+    """While a caller runs a program on each core, routines ask for no help."""
+    try:
+        with _registering:
+            _occupied.value += 1
+        yield
+    finally:
+        with _registering:
+            _occupied.value -= 1
 
 
 class Variant(NamedTuple):
@@ -38,6 +67,7 @@ class Variant(NamedTuple):
     dtype: np.dtype
     width: int
     shared: bool
+    parts: int = 1
 
 
 class _Rows(NamedTuple):
@@ -47,35 +77,12 @@ class _Rows(NamedTuple):
     stride: Any
 
 
-class _Routine:
-    """An XLA FFI handler under construction. Its buffers are the arguments, then the results."""
+class _Function:
+    """A function under construction."""
 
-    def __init__(self, module: ir.Module, variant: Variant, arguments: int, results: int) -> None:
-        function = ir.Function(module, ir.FunctionType(_POINTER, [_POINTER]), "routine")
-        self.code, self.variant = ir.IRBuilder(function.append_basic_block()), variant
-        self.number = ir.FloatType() if variant.dtype == np.float32 else ir.DoubleType()
-        self.vector = ir.VectorType(self.number, variant.width)
-        self._total = self.code.alloca(self.vector)
-        frame = function.args[0]
-        self._answer_version_query(self.read(frame, _POINTER, _EXTENSION))
-        lists = (self.read(frame, _POINTER, place) for place in (_ARGUMENTS, _RESULTS))
-        self._buffers = [
-            self.read(each, _POINTER, k)
-            for each, count in zip(lists, (arguments, results), strict=True)
-            for k in range(count)
-        ]
-        self.data = [self.read(each, _POINTER, _DATA) for each in self._buffers]
-
-    def _answer_version_query(self, extension: Any) -> None:
-        code = self.code
-        with (
-            code.if_then(code.icmp_unsigned("!=", extension, _POINTER(None))),
-            code.if_then(code.icmp_signed("==", self.read(extension, _I32, 2), _I32(1))),
-        ):
-            metadata = self.read(extension, _POINTER, 3)
-            for place, number in enumerate(_API_VERSION, 6):
-                code.store(_I32(number), self.at(metadata, _I32, place))
-            code.ret(_POINTER(None))
+    def __init__(self, module: ir.Module, name: str, result: Any, *arguments: Any) -> None:
+        self.function = ir.Function(module, ir.FunctionType(result, arguments), name)
+        self.code = ir.IRBuilder(self.function.append_basic_block())
 
     def at(self, pointer: Any, kind: Any, index: Any) -> Any:
         index = _I64(index) if isinstance(index, int) else index
@@ -83,12 +90,6 @@ class _Routine:
 
     def read(self, pointer: Any, kind: Any, index: Any) -> Any:
         return self.code.load(self.at(pointer, kind, index), typ=kind)
-
-    def index(self, pointer: Any, place: Any) -> Any:
-        return self.code.zext(self.read(pointer, _I32, place), _I64)
-
-    def size(self, buffer: int, axis: int) -> Any:
-        return self.read(self.read(self._buffers[buffer], _POINTER, _SHAPE), _I64, axis)
 
     @contextlib.contextmanager
     def loop(self, first: Any, stop: Any, step: int = 1) -> Iterator[Any]:
@@ -104,12 +105,38 @@ class _Routine:
         code.cbranch(code.icmp_signed("<", following, stop), body, after)
         code.position_at_end(after)
 
+
+class _Routine(_Function):
+    """One `part` of the work of a call frame. Its buffers are the arguments, then the results."""
+
+    def __init__(self, module: ir.Module, variant: Variant, arguments: int, results: int) -> None:
+        super().__init__(module, "part", _VOID, _POINTER, _I64)
+        self.variant, (frame, self.part) = variant, self.function.args
+        self.number = ir.FloatType() if variant.dtype == np.float32 else ir.DoubleType()
+        self.vector = ir.VectorType(self.number, variant.width)
+        self._total = self.code.alloca(self.vector)
+        lists = (self.read(frame, _POINTER, place) for place in (_ARGUMENTS, _RESULTS))
+        self._buffers = [
+            self.read(each, _POINTER, k)
+            for each, count in zip(lists, (arguments, results), strict=True)
+            for k in range(count)
+        ]
+        self.data = [self.read(each, _POINTER, _DATA) for each in self._buffers]
+
+    def index(self, pointer: Any, place: Any) -> Any:
+        return self.code.zext(self.read(pointer, _I32, place), _I64)
+
+    def size(self, buffer: int, axis: int) -> Any:
+        return self.read(self.read(self._buffers[buffer], _POINTER, _SHAPE), _I64, axis)
+
     @contextlib.contextmanager
     def vectors(self) -> Iterator[Any]:
         """A loop over the first trajectory of each vector. The last may overlap the one before."""
         code, width = self.code, self.variant.width
         last = code.sub(self.size(3, 1), _I64(width))
-        with self.loop(0, self.size(3, 1), width) as lane:
+        share = code.udiv(self.size(3, 1), _I64(self.variant.parts))
+        first = code.mul(self.part, share)
+        with self.loop(first, code.add(first, share), width) as lane:
             yield code.select(code.icmp_signed("<", lane, last), lane, last)
 
     def rows(self, buffer: int, lane: Any) -> _Rows:
@@ -119,8 +146,9 @@ class _Routine:
         return self.rows(buffer, 0 if self.variant.shared else lane)
 
     def scratch(self, buffer: int, index: Any) -> _Rows:
-        """One of the `(rows, width)` arrays in a stack."""
-        start = self.at(self.data[buffer], self.vector, self.code.mul(index, self.size(buffer, 1)))
+        """One of this part's arrays in a `(parts, arrays, rows, width)` stack."""
+        index = self.code.add(self.code.mul(self.part, self.size(buffer, 1)), index)
+        start = self.at(self.data[buffer], self.vector, self.code.mul(index, self.size(buffer, 2)))
         return _Rows(start, _I64(self.variant.width))
 
     def either(self, condition: Any, first: _Rows, second: _Rows) -> _Rows:
@@ -211,12 +239,15 @@ def _series(module: ir.Module, variant: Variant) -> _Routine:
     time = r.read(r.data[5], r.number, 0)
     with r.vectors() as lane, r.loop(0, steps) as step:
         table, result = r.table(2, lane), r.rows(6, lane)
-        start = r.either(code.icmp_signed("==", step, _I64(0)), r.rows(3, lane), result)
+        fresh = code.icmp_signed("==", step, _I64(0))
+        start, even = r.either(fresh, r.rows(3, lane), result), r.scratch(7, _I64(0))
+        odd = r.either(fresh, result, r.scratch(7, _I64(1)))  # which spares the cache an array
         with r.loop(0, degree) as done:
-            power, turn = code.sub(degree, done), code.and_(done, _I64(1))
+            power = code.sub(degree, done)
+            is_odd = code.trunc(power, ir.IntType(1))
             first, last = (code.icmp_signed("==", *x) for x in ((done, _I64(0)), (power, _I64(1))))
-            rest = r.either(first, start, r.scratch(7, code.xor(turn, _I64(1))))
-            out = r.either(last, result, r.scratch(7, turn))
+            rest = r.either(first, start, r.either(is_odd, even, odd))
+            out = r.either(last, result, r.either(is_odd, odd, even))
             r.horner_pass(table, r.over(time, power), start, rest, out)
     return r
 
@@ -231,15 +262,23 @@ def _series_pullback(module: ir.Module, variant: Variant) -> _Routine:
     code, degree, time = r.code, r.index(r.data[4], 0), r.read(r.data[5], r.number, 0)
     partial = ir.VectorType(r.number, _partial_sums(variant))
 
+    slots = r.size(2, 0)
+    own = r.at(r.data[10], partial, code.mul(r.part, slots))
+    totals = _Rows(own, _I64(partial.count))
+
     def clear(array: _Rows) -> None:
-        with r.loop(0, r.size(10, 0)) as slot:
+        with r.loop(0, slots) as slot:
             r.store(partial(None), array, slot)
 
+    def add_to_table(sums: _Rows, own: Any, slot: Any, cotangent: Any) -> None:
+        part = r.folded(code.fmul(own, cotangent, flags=["contract"]), partial.count)
+        r.store(code.fadd(r.load(sums, slot, partial), part), sums, slot)
+
     if variant.shared:
-        clear(r.rows(10, 0))
+        clear(totals)
     with r.vectors() as lane:
         table, start, given, result = r.table(2, lane), *(r.rows(k, lane) for k in (3, 8, 9))
-        sums = r.table(10, lane)
+        sums = totals if variant.shared else r.rows(10, lane)
         if not variant.shared:
             clear(sums)
 
@@ -259,11 +298,7 @@ def _series_pullback(module: ir.Module, variant: Variant) -> _Routine:
             factor, multiplied = r.over(time, power), rest(power)
             with r.loop(0, r.size(3, 0)) as row:
                 own = code.fmul(factor, r.load(multiplied, row))
-
-                def collect(slot: Any, cotangent: Any) -> None:
-                    part = r.folded(code.fmul(own, cotangent, flags=["contract"]), partial.count)
-                    r.store(code.fadd(r.load(sums, slot, partial), part), sums, slot)
-
+                collect = functools.partial(add_to_table, sums, own)
                 term = code.fmul(factor, r.row_sum(6, row, table, before, collect))
                 r.store(term, after, row)
                 r.store(code.fadd(r.load(total, row), term), result, row)
@@ -278,11 +313,104 @@ def _partial_sums(variant: Variant) -> int:
     return narrow if variant.shared else variant.width
 
 
+def _write_task(routine: _Routine) -> tuple[Any, Any]:
+    """Functions of a job: one that works on parts until none is left, and one that lets go of it."""
+    module, parts = routine.function.module, _I64(routine.variant.parts)
+    work, release = (_Function(module, name, _VOID, _POINTER) for name in ("work", "release"))
+
+    def count(function: _Function, place: int, change: int) -> Any:
+        counter = function.at(function.function.args[0], _I64, place)
+        return function.code.atomic_rmw("add", counter, _I64(change), "acq_rel")
+
+    code = work.code
+    with (
+        work.loop(0, parts),
+        code.if_then(code.icmp_signed("<", part := count(work, _CLAIMED, 1), parts)),
+    ):
+        code.call(routine.function, [work.read(work.function.args[0], _POINTER, _FRAME), part])
+        count(work, _FINISHED, 1)
+    code.ret_void()
+    code = release.code
+    with code.if_then(code.icmp_signed("==", count(release, _OWNERS, -1), _I64(1))):
+        code.call(
+            ir.Function(module, ir.FunctionType(_VOID, [_POINTER]), "free"), release.function.args
+        )
+    code.ret_void()
+    return work.function, release.function
+
+
+def _share_out(handler: _Function, routine: _Routine) -> None:
+    """The caller works too, and waits only for parts that have begun. So a busy pool cannot stall it.
+
+    A helper may start after the call has ended, which is why the job is on the heap.
+    """
+    code, module, parts = handler.code, routine.function.module, routine.variant.parts
+    (work, release), (frame,) = _write_task(routine), handler.function.args
+    task = _Function(module, "task", _VOID, _POINTER)
+    for function in work, release:
+        task.code.call(function, task.function.args)
+    task.code.ret_void()
+
+    def call_xla(place: int, *fields: Any) -> Any:
+        """Its arguments are a structure, which starts with its size and no extension."""
+        for k, value in enumerate([_I64(16 + 8 * len(fields)), _I64(0), *fields]):
+            code.store(value, handler.at(arguments, _I64, k))
+        function = handler.read(handler.read(frame, _POINTER, _API), _POINTER, place)
+        function.type = ir.FunctionType(_POINTER, [_POINTER]).as_pointer()
+        return code.call(function, [arguments])
+
+    with code.goto_entry_block():
+        arguments = code.alloca(_I64, 5)
+        arguments.type = _POINTER
+    job = code.call(ir.Function(module, ir.FunctionType(_POINTER, [_I64]), "malloc"), [_I64(32)])
+    alone = code.icmp_signed(
+        "!=", handler.read(_I64(ctypes.addressof(_occupied)).inttoptr(_POINTER), _I64, 0), _I64(0)
+    )
+    owners = code.select(alone, _I64(1), _I64(parts))
+    for place, value in enumerate([frame, _I64(0), _I64(0), owners]):
+        code.store(value, handler.at(job, _I64, place))
+    with handler.loop(1, owners):
+        error = call_xla(_SCHEDULE, handler.read(frame, _POINTER, _CONTEXT), task.function, job)
+        with code.if_then(code.icmp_unsigned("!=", error, _POINTER(None))):  # there is no pool
+            call_xla(_DESTROY_ERROR, error)
+            code.call(release, [job])
+    code.call(work, [job])
+    wait, after = code.append_basic_block(), code.append_basic_block()
+    code.branch(wait)
+    code.position_at_end(wait)
+    finished = code.load_atomic(handler.at(job, _I64, _FINISHED), "acquire", 8, typ=_I64)
+    code.cbranch(code.icmp_signed("<", finished, _I64(parts)), wait, after)
+    code.position_at_end(after)
+    code.call(release, [job])
+
+
+def _write_handler(routine: _Routine) -> None:
+    """What XLA calls: at first only to ask for the version of its interface."""
+    handler = _Function(routine.function.module, "handler", _POINTER, _POINTER)
+    code, (frame,) = handler.code, handler.function.args
+    extension = handler.read(frame, _POINTER, _EXTENSION)
+    with (
+        code.if_then(code.icmp_unsigned("!=", extension, _POINTER(None))),
+        code.if_then(code.icmp_signed("==", handler.read(extension, _I32, 2), _I32(1))),
+    ):
+        metadata = handler.read(extension, _POINTER, 3)
+        for place, number in enumerate(_API_VERSION, 6):
+            code.store(_I32(number), handler.at(metadata, _I32, place))
+        code.ret(_POINTER(None))
+    if routine.variant.parts > 1:
+        _share_out(handler, routine)
+    else:
+        code.call(routine.function, [frame, _I64(0)])
+    code.ret(_POINTER(None))
+
+
 def machine_code(write: Callable, variant: Variant, machine: Any) -> Any:
     """The optimised LLVM module of a routine."""
     module = ir.Module()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
-    write(module, variant).code.ret(_POINTER(None))
+    routine = write(module, variant)
+    routine.code.ret_void()
+    _write_handler(routine)
     parsed = binding.parse_assembly(str(module))
     passes = binding.create_new_module_pass_manager()
     passes.add_sroa_pass()
@@ -300,7 +428,7 @@ def _register(write: Callable, variant: Variant) -> str:
     engine = binding.create_mcjit_compiler(machine_code(write, variant, machine), machine)
     _engines.append(engine)
     name = "qhtjax" + "_".join(map(str, (write.__name__, *variant)))
-    address = ctypes.c_void_p(engine.get_function_address("routine"))
+    address = ctypes.c_void_p(engine.get_function_address("handler"))
     jax.ffi.register_ffi_target(name, jax.ffi.pycapsule(address), platform="cpu")
     return name
 
@@ -312,15 +440,24 @@ def _call(write: Callable, variant: Variant, shapes: list[tuple], *arguments: An
     return jax.ffi.ffi_call(name, results)(*arguments)
 
 
-def _variant(table: Array, vector: Array, arrays: int = 0) -> Variant:
-    """So many `arrays` like `vector` should stay in the cache."""
+def _variant(
+    pattern: Pattern, table: Array, vector: Array, passes: int = 1, arrays: int = 0
+) -> Variant:
+    """For about so many `passes`, whose `arrays` like `vector` should stay in the cache."""
     (rows, lanes), size = vector.shape, table.dtype.itemsize
-    width = min(_WIDEST // size, 1 << lanes.bit_length() - 1)
+    parts = most_parts()
+    while parts > 1 and (
+        passes * len(pattern) * lanes < parts * _LEAST_WORK or lanes * size % (parts * _NARROWEST)
+    ):
+        parts //= 2
+    share = lanes // parts
+    width = min(_WIDEST // size, 1 << share.bit_length() - 1)
+    spare = width // 2 if parts == 1 else 0  # trajectories that may be done twice
     while width * size > _NARROWEST and (
-        -lanes % width > width // 2 or arrays * rows * width * size > _CACHE
+        -share % width > min(spare, width // 2) or arrays * rows * width * size > _CACHE
     ):
         width //= 2
-    return Variant(np.dtype(table.dtype), width, table.shape[1] < lanes)
+    return Variant(np.dtype(table.dtype), width, table.shape[1] < lanes, parts)
 
 
 def _whole_vectors(variant: Variant, *arrays: Array) -> list[Array]:
@@ -330,7 +467,8 @@ def _whole_vectors(variant: Variant, *arrays: Array) -> list[Array]:
 
 def product(pattern: Pattern, table: Array, vector: Array, summed: bool) -> Array:
     """See `product.multiply`."""
-    variant, shape = _variant(table, vector), (pattern.sizes[0], 1 if summed else vector.shape[1])
+    variant = _variant(pattern, table, vector, passes=not summed)
+    shape = pattern.sizes[0], 1 if summed else vector.shape[1]
     if summed:
         table, vector = (
             (table, *_whole_vectors(variant, vector))
@@ -343,8 +481,8 @@ def product(pattern: Pattern, table: Array, vector: Array, summed: bool) -> Arra
 
 def series(pattern: Pattern, table: Array, vector: Array, counts: Array, time: Array) -> Array:
     """Apply a Taylor polynomial of `exp(time·A)`. `counts` are how often, and its degree from 2."""
-    variant = _variant(table, vector, arrays=3)
-    shapes = [vector.shape, (2, len(vector), variant.width)]
+    variant = _variant(pattern, table, vector, _TYPICAL_DEGREE, arrays=3)
+    shapes = [vector.shape, (variant.parts, 2, len(vector), variant.width)]
     return _call(_series, variant, shapes, *pattern.compressed, table, vector, counts, time)[0]
 
 
@@ -356,11 +494,11 @@ def series_pullback(
     `polynomial` is the degree, the highest that it can be, and the time.
     """
     (degree, highest, time), lanes = polynomial, vector.shape[1]
-    variant = _variant(table, vector, arrays=6)
+    variant = _variant(pattern, table, vector, 2 * _TYPICAL_DEGREE, arrays=6)
     if variant.shared:
         vector, cotangent = _whole_vectors(variant, vector, cotangent)
-    columns = _partial_sums(variant) if variant.shared else cotangent.shape[1]
-    shapes = [cotangent.shape, (len(table), columns), (highest + 1, len(vector), variant.width)]
+    sums = (variant.parts, len(table), _partial_sums(variant)) if variant.shared else table.shape
+    shapes = [cotangent.shape, sums, (variant.parts, highest + 1, len(vector), variant.width)]
     given = (
         *pattern.compressed,
         table,
@@ -371,5 +509,4 @@ def series_pullback(
         cotangent,
     )
     by_vector, by_table, _ = _call(_series_pullback, variant, shapes, *given)
-    by_table = by_table @ jnp.ones((columns, 1), table.dtype) if variant.shared else by_table
-    return by_table, by_vector[:, :lanes]
+    return by_table.sum((0, 2))[:, None] if variant.shared else by_table, by_vector[:, :lanes]

@@ -39,7 +39,6 @@ from qhtjax.solvers.near_identity import (
     taylor_change,
     taylor_order,
 )
-from qhtjax.solvers.reductions import tail_sums
 from qhtjax.solvers.rows import Matrix, Rows, across, down, each
 from qhtjax.solvers.stages import FULL_REACH, AbstractStage, ConjugationStage
 from qhtjax.solvers.states import AbstractStates
@@ -80,7 +79,7 @@ class Mixture(eqx.Module):
 
     def draw(self, weights: Rows, noise: Noise, channel: int, otherwise: Array) -> Array:
         def in_order() -> Array:
-            sums = tail_sums(weights[self.order[::-1]])[::-1]
+            sums = jnp.cumsum(weights[self.order], 0)
             passed = (sums < noise.uniforms[2 + channel][None] * sums[-1:]).sum(0, dtype=jnp.int32)
             return self.signals[self.order][once(passed)] + noise.normals[channel]
 

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from qhtjax.linear.native import most_parts
 from qhtjax.linear.sparse import Operator, dagger, dense, stack
 from qhtjax.models.density_form import DensityForm
 from qhtjax.models.interface import AbstractStepper, NoiseShape
@@ -35,10 +36,12 @@ from qhtjax.solvers.survey import Profile
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import (
     array_module,
+    compiled,
     complex_dtype,
     forbid_derivative,
     is_concrete,
     is_differentiated,
+    is_staging,
 )
 
 UNROLLED = 3  # levels up to which a state is a tuple of scalars
@@ -261,14 +264,16 @@ class QuantumStepper(AbstractStepper):
 
     @property
     def footprint(self) -> int:
-        maps = self.maps or eqx.filter_eval_shape(self._build, np.zeros((), np.int32))
+        given = self.timeline, np.zeros((), np.int32), self.solver, self.structure
+        maps = self.maps or eqx.filter_eval_shape(compiled(Timeline.build), *given)
         return self.states.size * maps.footprint
 
     def tile(self, fitting: int, most: int) -> int:
         """The sparse operation needs whole vectors of trajectories, more than it needs the cache."""
         if not self._is_sparse or self.footprint > _LARGEST_IN_LANES:
             return fitting
-        return min(max(2 * fitting, _FEWEST_LANES), _MOST_LANES)
+        parts = 1 if is_concrete(self) and not is_staging() else most_parts()  # else no threads
+        return parts * min(max(2 * fitting, _FEWEST_LANES), _MOST_LANES)
 
     @property
     def state_size(self) -> int:
@@ -334,9 +339,6 @@ class QuantumStepper(AbstractStepper):
             if len(jax.tree.leaves(vector)) == live:
                 break
         return vector
-
-    def _build(self, bin: Array) -> AbstractBinMap:
-        return self.timeline.build(bin, self.solver, self.structure)
 
     def prepare(self, bins: Array) -> Any:
         """The maps that vary. Kets also get the bin, and its parity in the stream."""
