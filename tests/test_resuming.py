@@ -1,16 +1,25 @@
 """Interrupted runs, and requests that would not fit in memory."""
 
 import contextlib
+import functools
 import itertools
 import json
+import shutil
 
+import equinox as eqx
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
+import scipy.sparse
 
 import qhtjax as qht
+from qhtjax import resuming
 from qhtjax.cli import main
 from qhtjax.engine import journal, memory
+from qhtjax.engine.chunks import progress_bar
+from qhtjax.engine.tilted import sampler
+from tests.stored.cases import HERE
 from tests.support import KEY
 
 RUN = {"key": KEY, "dt": 0.1, "duration": 2.0, "trajectories": 1000, "progress": False}
@@ -85,22 +94,117 @@ def test_foreign_and_damaged_checkpoints_are_refused_and_kept(tmp_path):
         assert path.read_bytes() == content
 
 
-@pytest.mark.thorough
-def test_a_change_inside_a_function_is_refused(tmp_path):
-    def run(function):
-        h0, h1 = (
-            qht.QuantumModel(initial=[1], detectors=[qht.Homodyne(qht.Modulated(x, [[1]]))])
-            for x in (lambda time: 0 * time, function)
-        )
-        qht.resumable_errors(h0, h1, checkpoint=tmp_path / "run.qht", **RUN)
-
-    run(lambda time: 0.2 * time)
-    run(lambda time: 0.2 * time)
-    with pytest.raises(ValueError, match="does not reproduce"):
-        run(lambda time: 0.21 * time)
+def test_other_chunks_and_other_rounding_go_on(tmp_path):
+    path = tmp_path / "run.qht"
+    with chunks(3), pytest.raises(KeyboardInterrupt):
+        qht.resumable_errors(level(0.0), level(1.0), checkpoint=path, chunk_size=256, **RUN)
+    with chunks() as rest:
+        pair = level(0.0), level(1 + 2e-16)
+        found = qht.resumable_errors(*pair, checkpoint=path, chunk_size=512, **RUN)
+    assert len(rest) == 1 + 2
+    expected = qht.error_probabilities(*pair, chunk_size=256, **RUN)
+    jax.tree.map(np.testing.assert_array_equal, found, expected)
 
 
 @pytest.mark.thorough
+def test_populations_of_another_size_are_drawn_again(tmp_path, monkeypatch):
+    pair, options = (level(0.0), level(1.0)), RUN | {"sampler": "tilted"}
+    with chunks(3), pytest.raises(KeyboardInterrupt):
+        qht.resumable_errors(*pair, checkpoint=tmp_path / "run.qht", **options)
+    monkeypatch.setattr(sampler.Sampler, "lanes", 128)
+    with pytest.warns(UserWarning, match="drawn again"):
+        found = qht.resumable_errors(*pair, checkpoint=tmp_path / "run.qht", **options)
+    jax.tree.map(np.testing.assert_array_equal, found, qht.error_probabilities(*pair, **options))
+
+
+def pulsed(x):
+    pulse = qht.Modulated(lambda t: jnp.where(abs(t - 1.95) < 0.01, x, 1), np.eye(1))
+    return qht.QuantumModel(initial=[1], detectors=[qht.Homodyne(pulse)])
+
+
+def sparse(x, convert=scipy.sparse.csr_array):
+    link = convert(np.eye(20, k=1) + x * np.eye(20, k=19))
+    return qht.QuantumModel(initial=np.eye(20)[0], detectors=[qht.Homodyne(link)])
+
+
+def diffusion(x, observation=jnp.sin):
+    grid = qht.Axis(0, 1, 8, edges="periodic")
+    return qht.DiffusionModel(
+        drift=lambda z: x * z, diffusion=1.0, observation=observation, initial=jnp.exp, grid=grid
+    )
+
+
+def gaussian(x):
+    return qht.GaussianModel(
+        dynamics=lambda t: -x * t,
+        process_noise=1,
+        observation=1,
+        initial_mean=0,
+        initial_covariance=1,
+    )
+
+
+def steered(x):
+    class Follower(eqx.Module):
+        def init(self):
+            return 0.0
+
+        def settings(self, phase, time):
+            return phase[None]
+
+        def update(self, phase, seen):
+            return phase + x * seen.increments[0]
+
+    detector = qht.Adaptive(qht.Homodyne([[1.0]]), Follower())
+    return qht.QuantumModel(initial=[1], detectors=[detector])
+
+
+MODELS = {
+    "pulsed": pulsed,
+    "sparse": sparse,
+    "diffusion": diffusion,
+    "gaussian": gaussian,
+    "steered": steered,
+    "hybrid": lambda x: qht.HybridModel(hidden=diffusion(1, None), system=lambda z: pulsed(x * z)),
+    "mixture": lambda x: qht.MixtureModel([level(0.0), pulsed(x)]),
+    "detected": lambda x: qht.DetectedModel(gaussian(x), bandwidths=1.0),
+}
+
+
+@pytest.fixture
+def without_sampling(monkeypatch):
+    """`error_probabilities` gathers one number, so that nothing is compiled."""
+
+    @functools.wraps(qht.error_probabilities)
+    def run(*pair, **options):
+        return journal.gather_chunks(lambda *_: np.ones(1), 1, 1, progress_bar(1, False))
+
+    monkeypatch.setattr(resuming, "error_probabilities", run)
+
+
+@pytest.mark.parametrize("kind", MODELS)
+def test_a_change_inside_a_function_or_an_operator_is_refused(kind, tmp_path, without_sampling):
+    """The stored file is that of `run(0.2)`, so it also pins how each kind is described."""
+    shutil.copyfile(HERE / "settings-2" / f"{kind}.qht", tmp_path / "run.qht")
+
+    def run(x):
+        qht.resumable_errors(*[MODELS[kind](x)] * 2, checkpoint=tmp_path / "run.qht", **RUN)
+
+    with chunks() as rest:
+        run(0.2 + 3e-17)
+    assert not rest
+    with pytest.raises(ValueError, match="another `h0`, `h1`"):
+        run(0.2 + 1e-9)
+
+
+def test_how_an_operator_is_stored_does_not_matter(tmp_path, without_sampling):
+    with chunks() as ran:
+        for model in sparse(0.5), sparse(0.5, np.asarray):
+            qht.resumable_errors(level(0.0), model, checkpoint=tmp_path / "run.qht", **RUN)
+    assert len(ran) == 1
+
+
+@pytest.mark.slow
 def test_the_command_resumes(tmp_path, capsys):
     command = "errors rabi-frequency --dt 0.1 --duration 2 --trajectories 1000 --no-bounds --json"
     resumable = [*command.split(), "--checkpoint", str(tmp_path / "run.qht")]

@@ -15,7 +15,10 @@ T = TypeVar("T")
 
 @dataclasses.dataclass
 class Stage:
-    """One pass over trajectories. `found` holds how many are done, and the results for those."""
+    """One pass over trajectories. `found` holds how many are done, and the results for those.
+
+    Checkpoints store the leaves of these results, so their order and meaning must stay.
+    """
 
     chunk: int
     found: tuple[int, list] = (0, [])
