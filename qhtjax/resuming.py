@@ -25,11 +25,13 @@ from qhtjax.decision.errors import ErrorProbabilities, error_probabilities
 from qhtjax.engine.journal import BEGIN_STAGE, Stage
 from qhtjax.engine.tuning import on_host
 from qhtjax.learning.saving import load, save
+from qhtjax.linear.sparse import dense
 from qhtjax.models.adaptive.controllers import Seen
 from qhtjax.models.adaptive.detector import Adaptive
 from qhtjax.models.classical.diffusion import DiffusionModel
 from qhtjax.models.hybrid.model import HybridModel
 from qhtjax.models.interface import AbstractModel, Clock, check_testable
+from qhtjax.models.matrices import AbstractMatrix
 from qhtjax.models.modulated import AbstractOperatorSum, terms
 from qhtjax.records.atomic import check_target
 from qhtjax.status import python_number
@@ -168,7 +170,7 @@ class _Walk:
         """A function is one of time, and is taken at `bins`. With `None`, it is left out."""
         if isinstance(node, str):
             yield f"{place}={node}", 1
-        elif eqx.is_array_like(node) or hasattr(node, "entries"):
+        elif eqx.is_array_like(node) or isinstance(node, AbstractMatrix):
             yield place, jax.random.key_data(node) if is_key(node) else node
         elif isinstance(node, AbstractOperatorSum):
             yield from self([(x.coefficient, x.operator) for x in terms(node)], place, bins)
@@ -198,7 +200,7 @@ class _Walk:
 
             def system(x: Any) -> dict[str, Any]:
                 arrays = self(node.system(x), "", few)
-                return {at: y.toarray() if hasattr(y, "entries") else y for at, y in arrays}
+                return {at: dense(y) for at, y in arrays}
 
             found["system"] = jax.vmap(system)(points)
         elif isinstance(node, Adaptive) and not node.finite:
@@ -231,8 +233,8 @@ def _tabulate(function: Callable, points: np.ndarray) -> Any:
 
 
 def _nonzeros(array: Any) -> list[np.ndarray]:
-    if hasattr(array, "entries"):
-        rows, columns, parts = map(np.asarray, array.entries)
+    if isinstance(array, AbstractMatrix):
+        rows, columns, parts = map(np.asarray, array.elements)
         places = rows.astype(np.int64) * array.shape[1] + columns
         indices, inverse = np.unique(places, return_inverse=True)
         values = np.zeros(len(indices), parts.dtype)
