@@ -20,7 +20,7 @@ from jax.interpreters import ad
 
 from qhtjax.linear import native
 from qhtjax.linear.pattern import Pattern
-from qhtjax.linear.product import SparseMap, as_columns, as_trajectories, define
+from qhtjax.linear.product import SparseMap, as_columns, as_trajectories, define, jvp_of
 from qhtjax.tracing import array_module, full_precision
 
 _REACH = 3.0  # the largest norm in one step, beyond which the terms would cancel
@@ -343,12 +343,6 @@ def _call_transposed(cotangents: list, *operands: Any, pair: _Pair) -> list:
     return [None] * pair.fixed + [x if ad.is_undefined_primal(y) else None for x, y in pairs]
 
 
-def _call_jvp(primals: tuple, tangents: tuple, pair: _Pair) -> tuple[list, list]:
-    changes = tuple(None if isinstance(x, ad.Zero) else x for x in tangents)
-    results, changes = eqx.filter_jvp(functools.partial(_call, pair=pair), tuple(primals), changes)
-    return results, eqx.combine(changes, [*map(jnp.zeros_like, results)])
-
-
 def _call_batched(operands: Any, axes: Any, pair: _Pair) -> tuple[list, list]:
     size = next(x.shape[axis] for x, axis in zip(operands, axes, strict=True) if axis is not None)
     known = [*axes[: pair.fixed]]
@@ -368,5 +362,5 @@ _linear_call = define(
     _call_batched,
     several=True,
 )
-ad.primitive_jvps[_linear_call] = _call_jvp
+ad.primitive_jvps[_linear_call] = jvp_of(_call)
 ad.primitive_transposes[_linear_call] = _call_transposed

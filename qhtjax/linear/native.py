@@ -21,7 +21,7 @@ import numpy as np
 from jax import Array
 from llvmlite import binding, ir
 
-from qhtjax.linear.pattern import Pattern
+from qhtjax.linear.pattern import Pattern, matches
 
 _WIDEST = 256  # bytes in a vector: four AVX-512 registers, which hide the latency of a sum
 _NARROWEST = 64  # to which a vector shrinks so that the arrays of a series fit the cache
@@ -180,9 +180,18 @@ class _Routine(_Function):
         return value
 
     def row_sum(
-        self, pattern: int, row: Any, table: _Rows, source: _Rows, also: Callable | None = None
+        self,
+        pattern: int,
+        row: Any,
+        table: _Rows,
+        source: _Rows,
+        also: Callable | None = None,
+        weight: Callable | None = None,
     ) -> Any:
-        """One row of a product. `also` sees the slot and the source's row of each entry."""
+        """One row of a product.
+
+        `also` sees the slot and the source's row of each entry, and `weight` gives it a factor.
+        """
         code, (starts, entries) = self.code, self.data[pattern : pattern + 2]
         code.store(self.vector(None), self._total)
         with self.loop(self.index(starts, row), self.index(starts, code.add(row, _I64(1)))) as j:
@@ -192,6 +201,8 @@ class _Routine(_Function):
                 value = self.splat(self.read(table.start, self.number, slot))
             else:
                 value = self.load(table, slot)
+            if weight:
+                value = code.fmul(value, weight(j))
             vector = self.load(source, column)
             code.store(self.plus_product(code.load(self._total), value, vector), self._total)
             if also:
@@ -229,6 +240,20 @@ def _summed_product(module: ir.Module, variant: Variant) -> _Routine:
         with r.loop(0, r.size(4, 0)) as row:
             part = r.folded(r.row_sum(0, row, table, vector), 1)
             r.store(r.code.fadd(r.load(result, row, number), part), result, row)
+    return r
+
+
+def _weighted_product(module: ir.Module, variant: Variant) -> _Routine:
+    """(starts, entries, table, vector, weights, the weight of each entry) → result."""
+    r = _Routine(module, variant, 6, 1)
+    with r.vectors() as lane:
+        table, vector, weights, result = r.table(2, lane), *(r.rows(k, lane) for k in (3, 4, 6))
+
+        def weight(entry: Any) -> Any:
+            return r.load(weights, r.index(r.data[5], entry))
+
+        with r.loop(0, r.size(6, 0)) as row:
+            r.store(r.row_sum(0, row, table, vector, weight=weight), result, row)
     return r
 
 
@@ -305,7 +330,7 @@ def _series_pullback(module: ir.Module, variant: Variant) -> _Routine:
     return r
 
 
-ROUTINES = _product, _summed_product, _series, _series_pullback
+ROUTINES = _product, _summed_product, _weighted_product, _series, _series_pullback
 
 
 def _partial_sums(variant: Variant) -> int:
@@ -477,6 +502,18 @@ def product(pattern: Pattern, table: Array, vector: Array, summed: bool) -> Arra
         )
     write = _summed_product if summed else _product
     return _call(write, variant, [shape], *pattern.compressed, table, vector)[0]
+
+
+def weighted_product(
+    table: Array, weights: Array, vector: Array, *, inner: Pattern, outer: Pattern
+) -> Array:
+    """See `product.multiply_by_sum`."""
+    each, term = matches(outer.slots, inner.rows)  # in the order of the rows, which `Pattern` keeps
+    sizes = outer.sizes[0], inner.sizes[1], outer.sizes[2]
+    pattern = Pattern(outer.rows[each], inner.slots[term], outer.columns[each], sizes)
+    variant = _variant(pattern, table[:, None], vector, passes=2)._replace(shared=True)
+    given = *pattern.compressed, table[:, None], vector, weights, inner.columns[term]
+    return _call(_weighted_product, variant, [(sizes[0], vector.shape[1])], *given)[0]
 
 
 def series(pattern: Pattern, table: Array, vector: Array, counts: Array, time: Array) -> Array:

@@ -54,6 +54,15 @@ class SparseMap(eqx.Module):
         return self(jnp.eye(self.pattern.sizes[2], dtype=self.table.dtype))
 
 
+def multiply_by_sum(pattern: Pattern, terms: SparseMap, weights: Array, vector: Array) -> Array:
+    """`Σₖ wₖSₖx` with each trajectory's own `weights`: `multiply` by the table `terms(weights)`.
+
+    A CPU never writes that table, which can be several times the size of the `vector`.
+    """
+    table = jnp.asarray(terms.table, vector.dtype)
+    return _weighted.bind(table, weights, vector, inner=terms.pattern, outer=pattern)
+
+
 def _with_numpy(pattern: Pattern, table: np.ndarray, vector: np.ndarray) -> np.ndarray:
     terms = table[pattern.slots] * vector[pattern.columns]
     if terms.ndim == 1:
@@ -179,3 +188,34 @@ ad.defjvp(
     lambda change, table, vector, **rest: _product.bind(table, change, **rest),
 )
 ad.primitive_transposes[_product] = _transpose_rule
+
+
+def _in_two_steps(table: Array, weights: Array, vector: Array, *, inner: Any, outer: Any) -> Array:
+    return multiply(outer, multiply(inner, table, weights), vector)
+
+
+def jvp_of(function: Callable) -> Callable:
+    """The rule for a primitive that has the value of `function`."""
+
+    def rule(primals: tuple, tangents: tuple, **parameters: Any) -> tuple[Any, Any]:
+        changes = tuple(None if isinstance(x, ad.Zero) else x for x in tangents)
+        bound = functools.partial(function, **parameters)
+        results, changes = eqx.filter_jvp(bound, tuple(primals), changes)
+        return results, eqx.combine(changes, jax.tree.map(jnp.zeros_like, results))
+
+    return rule
+
+
+_weighted = define(
+    "sparse_weighted_product",
+    {None: _in_two_steps, "cpu": native.weighted_product},
+    lambda table, weights, vector, inner, outer: vector.update(
+        shape=(outer.sizes[0], *vector.shape[1:])
+    ),
+    lambda operands, axes, **rest: (
+        jax.vmap(functools.partial(_in_two_steps, **rest), tuple(axes))(*operands),
+        0,
+    ),
+    several=False,
+)
+ad.primitive_jvps[_weighted] = jvp_of(_in_two_steps)

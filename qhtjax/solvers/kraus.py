@@ -6,6 +6,7 @@ heterodyne one. S is summed over the same terms, so any number of them is exactl
 """
 
 import abc
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, ClassVar
@@ -55,6 +56,15 @@ def needed_degree(quanta: float, dtype: Any) -> int:
     return int(degrees[short.sum()])
 
 
+@functools.cache
+def _hermite_roots(degree: int) -> np.ndarray:
+    """`[k, n]` is root k of the polynomial of degree n."""
+    roots = np.zeros((degree, degree + 1))
+    for n in range(1, degree + 1):
+        roots[:n, n] = scipy.special.roots_hermitenorm(n)[0]
+    return roots
+
+
 class AbstractSeriesStage(AbstractStage):
     """One detector's currents, of which a heterodyne one has two `channels`."""
 
@@ -78,33 +88,35 @@ class AbstractSeriesStage(AbstractStage):
         chances, _, prepared = self.light(state)
         currents, info = [outcome.currents[k] for k in self.channels], jnp.finfo(chances.dtype)
         excess = once(jnp.maximum(binary_exponent(held(sum(map(jnp.abs, currents)))) - 1, 0))
-        polynomials = self._polynomials(currents, power_of_two(-excess, chances.dtype))
         sizes = [
             jnp.where(x > 0, n * excess + (binary_exponent(x) >> 1), info.minexp)
             for n, x in enumerate(held(chances))
         ]
-        largest = jnp.stack(sizes).max(0)
+        largest = functools.reduce(jnp.maximum, sizes)
         shift = once(jnp.where(largest > info.minexp, largest, 0))
-        orders = np.arange(len(polynomials), dtype=np.int32)[:, None] % len(chances)
+        orders = np.arange(len(chances), dtype=np.int32)[:, None]
         exponents = jnp.minimum(orders * excess[None] - shift[None], -info.minexp // 2 - 5)
-        after = self.combine(polynomials * power_of_two(exponents, chances.dtype), prepared)
+        planes = self._polynomials(currents, power_of_two(-excess, chances.dtype))
+        scales = power_of_two(exponents, chances.dtype)
+        after = self.combine(jnp.concatenate([plane * scales for plane in planes]), prepared)
         return after, log_of_power(2 * shift, chances.dtype)
 
-    def _polynomials(self, currents: list[Array], shrink: Array) -> Array:
-        """`hₙ(u)·shrinkⁿ`."""
-        one = jnp.ones_like(shrink)
-        if len(currents) == 1:
-            u = currents[0] * shrink
-            found = [one, u]
-            for n in range(1, self.degree):
-                found.append((u * found[n] - shrink**2 * found[n - 1] * n**0.5) * (n + 1) ** -0.5)
-            return jnp.stack(found)
-        x, y = currents[0] * shrink, -currents[1] * shrink
-        pairs = [(one, 0 * one)]
-        for n in range(1, self.degree + 1):
-            a, b = (part * (2 * n) ** -0.5 for part in pairs[-1])
-            pairs.append((a * x - b * y, a * y + b * x))
-        return jnp.stack([pair[k] for k in range(2) for pair in pairs])
+    def _polynomials(self, currents: list[Array], shrink: Array) -> list[Array]:
+        """`hₙ(u)·shrinkⁿ` for each n: the real parts and, for two channels, the imaginary ones.
+
+        Each is a product over its roots, so all are computed side by side.
+        """
+        x, *y = (each[None] * shrink[None] / len(currents) ** 0.5 for each in currents)
+        real, imaginary = 1.0, 0.0
+        for k, roots in enumerate(_hermite_roots(self.degree).astype(x.dtype)):
+            present, size = np.arange(self.degree + 1)[:, None] > k, (k + 1) ** -0.5
+            a = jnp.where(present, size * (x if y else x - roots[:, None] * shrink[None]), 1)
+            if y:
+                b = jnp.where(present, -size * y[0], 0)
+                real, imaginary = real * a - imaginary * b, real * b + imaginary * a
+            else:
+                real *= a
+        return [real, imaginary][: len(currents)]  # type: ignore[return-value]
 
     def _gaussian(self, state: Rows, noise: Noise) -> tuple[list[Array], Array]:
         """Outcomes with the means and covariances of the light's quadratures, and their variance."""
@@ -164,7 +176,7 @@ class LoweringStage(AbstractSeriesStage):
         return means[: self.degree + 1], means[self.degree + 1 :], state
 
     def combine(self, coefficients: Array, prepared: Any) -> Array:
-        return self.states.conjugated(prepared, self.layout, self.table(coefficients))
+        return self.states.conjugated_by_sum(prepared, self.layout, self.table, coefficients)
 
     @property
     def footprint(self) -> int:

@@ -18,7 +18,7 @@ from jax import Array
 from scipy.sparse.csgraph import breadth_first_order
 
 from qhtjax.linear.pattern import Pattern, Static, analysis, matches
-from qhtjax.linear.product import SparseMap, multiply
+from qhtjax.linear.product import SparseMap, multiply, multiply_by_sum
 from qhtjax.linear.sparse import (
     Entries,
     Layout,
@@ -117,6 +117,12 @@ class AbstractStates(Static, abc.ABC):
     def conjugated(self, state: Array, layout: LaneLayout, table: Array) -> Array:
         """`MρM†` or `Mψ`, where `table` is `signed` and has a column for each trajectory or all."""
 
+    def conjugated_by_sum(
+        self, state: Array, layout: LaneLayout, terms: SparseMap, weights: Array
+    ) -> Array:
+        """`conjugated`, by the table that `terms` makes of each trajectory's `weights`."""
+        return self.conjugated(state, layout, terms(weights))
+
     @abc.abstractmethod
     def transformed(self, state: Array, matrix: Array) -> Array:
         """`conjugated` by a dense matrix that all trajectories share."""
@@ -168,6 +174,12 @@ class Kets(AbstractStates):
 
     def conjugated(self, state: Array, layout: LaneLayout, table: Array) -> Array:
         return multiply(_on_kets(layout, self.dimension, len(table)), table, state)
+
+    def conjugated_by_sum(
+        self, state: Array, layout: LaneLayout, terms: SparseMap, weights: Array
+    ) -> Array:
+        pattern = _on_kets(layout, self.dimension, terms.pattern.sizes[0])
+        return multiply_by_sum(pattern, terms, weights, state)
 
     def transformed(self, state: Array, matrix: Array) -> Array:
         if jnp.iscomplexobj(matrix):

@@ -12,7 +12,7 @@ from numpy.testing import assert_allclose
 from qhtjax.linear import native
 from qhtjax.linear.exponential import Size, evolve
 from qhtjax.linear.pattern import Pattern
-from qhtjax.linear.product import SparseMap, multiply, with_gathers
+from qhtjax.linear.product import SparseMap, multiply, multiply_by_sum, with_gathers
 
 RNG = np.random.default_rng(0)
 PATTERN = Pattern(*RNG.integers(0, [[6], [5], [7]], (3, 20)), (7, 5, 7))  # the last row is empty
@@ -57,6 +57,41 @@ def test_the_form_for_accelerators(pattern):
     operands = RNG.normal(size=(5, 3)), RNG.normal(size=(7, 3))
     found = jax.jit(lambda *x: with_gathers(pattern, *x, False))(*operands)
     assert_allclose(found, multiply(pattern, *operands), atol=1e-14)
+
+
+def test_a_sum_of_maps_with_each_trajectorys_own_weights():
+    inner = Pattern(*RNG.integers(0, [[4], [6], [3]], (3, 9)), (5, 6, 3))
+    terms = np.zeros(inner.sizes)
+    np.add.at(terms, (inner.rows, inner.slots, inner.columns), 1)
+    operands = RNG.normal(size=6), RNG.normal(size=(3, 37)), RNG.normal(size=(7, 37))
+
+    def found(table, weights, vector):
+        return multiply_by_sum(PATTERN, SparseMap(table, inner), weights, vector)
+
+    def expected(table, weights, vector):
+        return dense(jnp.einsum("stk,t,kn->sn", terms, table, weights), vector)
+
+    def results(function, *given):
+        tables = jnp.stack([given[0], given[0] ** 2])
+        gradient = jax.grad(lambda *x: (function(*x) ** 2).sum(), (0, 1, 2))(*given)
+        return function(*given), gradient, jax.vmap(function, (0, None, None))(tables, *given[1:])
+
+    assert_same(
+        *(jax.jit(results, static_argnums=0)(x, *operands) for x in (found, expected)), 1e-12
+    )
+
+
+def test_threads_that_share_a_large_batch_change_nothing(monkeypatch):
+    monkeypatch.setattr(native, "most_parts", lambda: 4)
+    table, start = RNG.normal(size=5) / 4, RNG.normal(size=(7, 2**15))
+    assert native._variant(PATTERN, table[:, None], start).parts == 4
+
+    def results(evolved):
+        return jax.value_and_grad(lambda *x: (evolved(*x) ** 2).mean(), (0, 1))(table, start)
+
+    found = results(lambda a, x: sparse(a, evolve(SparseMap(a, PATTERN), x, Size(2.9, 2.9))))
+    exponential = lambda a: jax.scipy.linalg.expm(jnp.einsum("rsc,s->rc", TENSOR, a))  # noqa: E731
+    assert_same(found, results(lambda a, x: dense(a, exponential(a) @ x)), 1e-10)
 
 
 @pytest.mark.parametrize("triple", ["aarch64-unknown-linux-gnu", "arm64-apple-darwin"])

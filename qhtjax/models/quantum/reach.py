@@ -80,7 +80,7 @@ def _filled(
     """The first levels of `order`, beyond which the mean state leaves a weight below ε².
 
     The others change no simulated trajectory beyond rounding. A given record could still lead
-    there, so filters keep them. `budget` counts elements of states, over all bins and trajectories.
+    there, so filters keep them. No trial may cost more than `budget`, in steps of one element.
     """
     negligible, duration = float(np.finfo(dtype).eps) ** 2, float(clock.dt * clock.bins)
     masses = abs(initial) ** 2 if initial.ndim == 1 else abs(initial.diagonal())
@@ -91,7 +91,7 @@ def _filled(
         inside, outside = order[:size], order[size:]
         if not masses[outside].sum() < negligible:
             continue
-        if (budget := budget - _SETUP - 40 * size**2) < 0:
+        if _SETUP + 40 * size**2 > budget:
             break
         if not operators:
             sparse = equation.map_matrices(as_sparse).operators
@@ -101,7 +101,7 @@ def _filled(
         exits = sum((abs(x[outside][:, inside]).sum(0) for x in operators + decays), np.zeros(size))
         generator = _lindbladian([x[inside][:, inside] for x in operators], driven)
         steps = duration * abs(generator).sum(0).max() / _REACH + 1
-        if not (budget := budget - steps * _TERMS * (_PRODUCT + 2 * generator.nnz)) > 0:
+        if not steps * _TERMS * (_PRODUCT + 2 * generator.nnz) < budget:
             break
         head = initial[np.ix_(*[inside] * initial.ndim)]
         state = (np.outer(head, head.conj()) if head.ndim == 1 else head).ravel()
