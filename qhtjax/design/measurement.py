@@ -12,6 +12,7 @@ from qhtjax.decision.inversion import exact_error_probabilities
 from qhtjax.decision.weighted import is_exact
 from qhtjax.design.descent import Descent, Optimum
 from qhtjax.engine.estimates import Estimate, normal_estimate
+from qhtjax.models.quantum.zeros import with_known_zeros
 from qhtjax.status import python_integer
 
 OBJECTIVES = "bayes_error", "chernoff_exponent", "chernoff_rate"
@@ -60,7 +61,7 @@ def design_measurement(
         raise ValueError('`log_threshold` and `sampler` apply only to `objective="bayes_error"`.')
 
     def measure(parameters: Any, key: Array | None, count: Any, show: bool) -> Estimate:
-        pair = _pair(build(parameters))
+        pair = _pair(with_known_zeros(build, parameters))
         options: dict[str, Any] = {"duration": duration, "log_threshold": log_threshold}
         if not (exact := is_exact(*pair, "design_measurement", key, dt, count)):
             options |= {"key": key, "dt": dt, "trajectories": count}

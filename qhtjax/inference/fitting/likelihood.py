@@ -18,6 +18,7 @@ from qhtjax.inference.filtering import filter, log_likelihood
 from qhtjax.inference.fitting.cases import Case, pair_up
 from qhtjax.inference.fitting.parameters import Layout
 from qhtjax.inference.replay import plan_run
+from qhtjax.models.quantum.zeros import with_known_zeros
 from qhtjax.records.record import Record
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.status import Status, worst
@@ -44,7 +45,7 @@ class Likelihood:
 
     def cases(self, vector: Any) -> list[Case]:
         with np.errstate(all="ignore"):  # a model that holds NaN is refused
-            return pair_up(self.build(self.layout.tree(vector)), self.records)
+            return pair_up(with_known_zeros(self.build, self.layout.tree(vector)), self.records)
 
     def steppers(self, vector: np.ndarray, solver: Any = None) -> Steppers:
         """For the records that have bins; by default, as the user's solver plans them."""
