@@ -70,6 +70,7 @@ nav:
       - discrete.md
       - adaptive.md
       - large.md
+      - custom.md
   - More tests:
       - bounds.md
       - rare-errors.md

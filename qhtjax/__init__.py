@@ -50,6 +50,7 @@ from qhtjax.models.adaptive.detector import Adaptive
 from qhtjax.models.classical.axis import Axis
 from qhtjax.models.classical.diffusion import DiffusionModel
 from qhtjax.models.classical.markov import MarkovModel
+from qhtjax.models.custom import AbstractFilter
 from qhtjax.models.detected.model import DetectedModel
 from qhtjax.models.detectors import Counter, Heterodyne, Homodyne
 from qhtjax.models.discrete.model import DiscreteModel
@@ -75,6 +76,7 @@ from qhtjax.status import Status
 from qhtjax.tensors import from_torch, to_torch, torch_function
 
 __all__ = [
+    "AbstractFilter",
     "AbstractModel",
     "Adaptive",
     "Axis",

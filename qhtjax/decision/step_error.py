@@ -13,6 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from qhtjax.models.classical.stepper import ClassicalStepper
+from qhtjax.models.custom import FilterStepper
 from qhtjax.models.hybrid.stepper import HybridStepper
 from qhtjax.models.mixture.stepper import MixtureStepper
 from qhtjax.models.quantum.planning import profile_of
@@ -71,6 +72,7 @@ def _mixed(stepper: MixtureStepper) -> Any:
 _ERRORS: dict[type, Any] = {
     QuantumStepper: _quantum,
     ClassicalStepper: lambda stepper: stepper.step_error,
+    FilterStepper: lambda stepper: stepper.model.step_error(stepper.dt),
     MixtureStepper: _mixed,
     HybridStepper: lambda x: jnp.maximum(x.step_error, x.systems.map(_largest).max()),
 }

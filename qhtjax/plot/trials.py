@@ -58,7 +58,8 @@ def evidence(
         # Hypotheses may list their currents and counters in different orders.
         place = [k for k, each in enumerate(model.channel_kinds) if each == kind][number]
         style = {"linestyle": "-" if truth else "--", "label": f"h{truth} predicts"}
-        curve(axes[0], run.times, np.asarray(run.signals)[:, place], color=f"C{truth}", **style)
+        if run.signals is not None:
+            curve(axes[0], run.times, np.asarray(run.signals)[:, place], color=f"C{truth}", **style)
     times = runs[0].times
     quantity = "chance of outcome 0" if kind == "outcomes" else records.QUANTITIES[kind]
     time_axis(axes[0], times[0], times[-1], quantity)

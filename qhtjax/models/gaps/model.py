@@ -12,6 +12,7 @@ from jax import Array
 
 from qhtjax.models.classical import motion as moving
 from qhtjax.models.classical.base import AbstractClassicalModel
+from qhtjax.models.custom import AbstractFilter
 from qhtjax.models.detected.model import DetectedModel
 from qhtjax.models.discrete.model import DiscreteModel
 from qhtjax.models.gaps.kalman import LaneKalman
@@ -90,6 +91,11 @@ def _gaussian(model: GaussianModel, clock: Clock, **options: Any) -> Planned:
     if not isinstance(shared, KalmanStepper):
         raise _refusal("a diffrax solver on a Gaussian model")
     return (LaneKalman.of(shared),) * 2
+
+
+@plan_gaps.register
+def _custom(model: AbstractFilter, clock: Clock, **options: Any) -> Planned:
+    return (model.plan(clock, **options),) * 2
 
 
 @plan_gaps.register

@@ -194,9 +194,9 @@ class MixtureStepper(AbstractStepper):
     def expose(self, state: State, edge: Array) -> Array:
         return jnp.exp(state.log_weights).T
 
-    def signals(self, state: State, edge: Array) -> Array:
+    def signals(self, state: State, edge: Array) -> Any:
         values = self._each(lambda part, own: part.signals(own, edge), state.groups)
-        return _mean(self._join(values), state)
+        return None if any(x is None for x in values) else _mean(self._join(values), state)
 
     def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
         return Readout([part.readout(observables) for part in self.split(self.groups)])
