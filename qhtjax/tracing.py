@@ -258,6 +258,12 @@ def held(tree: T) -> T:
     )
 
 
+def values_of(tree: T) -> T:
+    """`held`, in NumPy's arrays if the values are known, as they are under `grad` alone."""
+    tree = held(tree)
+    return jax.device_get(tree) if is_concrete(tree) else tree
+
+
 def as_primals(primals: T, tangents: T) -> T:
     """For a derivative's rule, which gets a Python number back as the number that was given."""
     return jax.tree.map(

@@ -50,7 +50,8 @@ def _quantum(stepper: QuantumStepper) -> Any:
         if stepper.structure.currents and not isinstance(solver, ExactMap):
             survey, _, peak = timeline.surveyed()
             if not timeline.judged:
-                survey = survey.judged(stepper.profile or profile_of(peak, stepper.structure, True))
+                judge: Any = stepper.profile or profile_of(peak, stepper.structure, True)
+                survey = survey.judged(judge)
             if isinstance(solver, Stock):
                 return survey.norm * _FIRST_ORDER
             error += survey.error / solver.steps**2

@@ -152,7 +152,7 @@ def replay_pieces(
     if isinstance(record, Record | str) or hasattr(record, "shape") or not np.iterable(record):
         return replay(
             models,
-            record,
+            record,  # type: ignore[arg-type]
             solver=solver,
             throw=throw,
             progress=progress,

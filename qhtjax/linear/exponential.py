@@ -1,7 +1,7 @@
-"""The action of an exponential, `exp(A)·x`, by Taylor polynomials whose length is found at run time.
+"""The action of an exponential, `exp(A)·x`, by Taylor polynomials of a length found at run time.
 
-A is any pytree of floats that maps arrays linearly. A traced length needs a `while` loop, which JAX cannot
-reverse, so both derivatives are written out here. They cost a fixed multiple of the value.
+A is any pytree of floats that maps arrays linearly. A traced length needs a `while` loop, which JAX
+cannot reverse, so both derivatives are written out here. They cost a fixed multiple of the value.
 """
 
 import functools
@@ -31,7 +31,7 @@ Generator = Callable[[Array], Array]
 
 
 class Size(NamedTuple):
-    """Bounds on the `norm` of a generator, and on the `frequency` at which it makes a state turn."""
+    """Bounds on the `norm` of a generator, and on the `frequency` at which states turn."""
 
     norm: Any
     frequency: Any
@@ -237,7 +237,9 @@ def _reverse_step(
     rests = jax.lax.fori_loop(np.int32(0), degree - 1, forwards, rests)
 
     def backwards(power: Array, carry: tuple) -> tuple:
-        parts = jax.vjp(lambda *x: change(*x, power), generator, rests[degree - power])[1](carry[1])
+        parts = jax.vjp(functools.partial(change, power=power), generator, rests[degree - power])[
+            1
+        ](carry[1])
         return jax.tree.map(jnp.add, carry[0], parts), parts[1]
 
     found = jax.tree.map(jnp.zeros_like, generator), cotangent
@@ -269,9 +271,8 @@ def _reverse_on_cpu(
     return by_table.reshape(table.shape), by_vectors.reshape(vectors.shape)
 
 
-def _reverse_anywhere(table: Array, *rest: Array, pattern: Pattern, highest: int) -> Any:
-    found = _reverse_step(SparseMap(table, pattern), *rest, highest)  # type: ignore[call-arg]
-    return jax.tree.leaves(found)
+def _reverse_anywhere(table: Array, *rest: Any, pattern: Pattern, **highest: Any) -> Any:
+    return jax.tree.leaves(_reverse_step(SparseMap(table, pattern), *rest, **highest))
 
 
 def _members(operands: Any, axes: Any, shared: bool) -> list[Array]:
@@ -283,7 +284,7 @@ def _members(operands: Any, axes: Any, shared: bool) -> list[Array]:
     return [arrays[0] if shared else spread[0], *spread[1:], counts, time]
 
 
-_series = define(
+_series: Any = define(
     "sparse_series",
     {
         None: lambda table, *rest, pattern: _with_loops(SparseMap(table, pattern), *rest),
@@ -293,7 +294,7 @@ _series = define(
     lambda operands, axes, **rest: (_series.bind(*_members(operands, axes, True), **rest), 1),
     several=False,
 )
-_reverse_series = define(
+_reverse_series: Any = define(
     "sparse_series_pullback",
     {None: _reverse_anywhere, "cpu": _reverse_on_cpu},
     lambda table, vectors, *_, **__: [table, vectors],
@@ -325,12 +326,14 @@ def _linear(forwards: Callable, backwards: Callable, fixed: Any, changes: Any, l
 
     def on_lists(function: Callable, structure: Any) -> Callable[[list, list], list]:
         return lambda known, given: jax.tree.leaves(
-            function(tree.unflatten(known), structure.unflatten(given))
+            function(jax.tree.unflatten(tree, known), structure.unflatten(given))
         )
 
     results = tuple(jax.core.ShapedArray(x.shape, x.dtype) for x in shapes)
     pair = _Pair(on_lists(forwards, inputs), on_lists(backwards, outputs), len(known), results)
-    return outputs.unflatten(_linear_call.bind(*map(jnp.asarray, known + given), pair=pair))
+    return jax.tree.unflatten(
+        outputs, _linear_call.bind(*map(jnp.asarray, known + given), pair=pair)
+    )
 
 
 def _call(*operands: Any, pair: _Pair) -> list:

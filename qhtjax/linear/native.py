@@ -281,7 +281,7 @@ def _series_pullback(module: ir.Module, variant: Variant) -> _Routine:
     """The cotangents of one step of `_series`.
 
     (starts, entries, table, vector, degree, time, the transposed starts and entries, cotangent)
-    → those of the vector and of the table, scratch. A shared table's has a few columns to be summed.
+    → those of the vector and of the table, scratch. A shared table's has columns to be summed.
     """
     r = _Routine(module, variant, 9, 3)
     code, degree, time = r.code, r.index(r.data[4], 0), r.read(r.data[5], r.number, 0)
@@ -339,7 +339,7 @@ def _partial_sums(variant: Variant) -> int:
 
 
 def _write_task(routine: _Routine) -> tuple[Any, Any]:
-    """Functions of a job: one that works on parts until none is left, and one that lets go of it."""
+    """Functions of a job: one works on parts until none is left, and one lets go of it."""
     module, parts = routine.function.module, _I64(routine.variant.parts)
     work, release = (_Function(module, name, _VOID, _POINTER) for name in ("work", "release"))
 
@@ -365,7 +365,7 @@ def _write_task(routine: _Routine) -> tuple[Any, Any]:
 
 
 def _share_out(handler: _Function, routine: _Routine) -> None:
-    """The caller works too, and waits only for parts that have begun. So a busy pool cannot stall it.
+    """The caller works too, and waits only for parts that have begun, so a busy pool is no stall.
 
     A helper may start after the call has ended, which is why the job is on the heap.
     """

@@ -77,8 +77,9 @@ def _with_negatives(size: int) -> SparseMap:
     return weighted_sums(np.arange(2 * size), 1 - 2 * signs, places, (2 * size, size))
 
 
-def signed_pattern(rows: Any, slots: Any, negative: Any, columns: Any, sizes: tuple) -> Pattern:
-    """A `Pattern` for the `signed` form of a table, with some `negative` entries."""
+def signed_pattern(*entries: Any, sizes: tuple) -> Pattern:
+    """A `Pattern` for a `signed` table, from rows, slots, whether to negate them, and columns."""
+    rows, slots, negative, columns = entries
     return Pattern(rows, slots + sizes[1] * negative, columns, (sizes[0], 2 * sizes[1], sizes[2]))
 
 
@@ -364,7 +365,7 @@ def _scaling(layout: Layout, shape: tuple[int, ...], parts: int) -> tuple[Layout
     sizes = len(new), parts * int(np.prod(shape)), len(layout)
     if parts == 1:
         return new, Pattern(places, slots, sources[again], sizes)
-    return new, signed_pattern(places, slots, turns & entries.parts, sources[again], sizes)
+    return new, signed_pattern(places, slots, turns & entries.parts, sources[again], sizes=sizes)
 
 
 @analysis
@@ -379,7 +380,7 @@ def _matrix_product(first: Layout, second: Layout) -> tuple[Layout, Pattern]:
     count = (0 if 0 in counts else max(counts)) if counts else None
     new, places = Layout.of(entries, first.dimension, count)
     sizes = len(new), len(first), len(second)
-    return new, signed_pattern(places, i, left.parts & right.parts, j, sizes)
+    return new, signed_pattern(places, i, left.parts & right.parts, j, sizes=sizes)
 
 
 @analysis
@@ -395,7 +396,7 @@ def on_planes(layout: Layout, paired: bool = False) -> Pattern:
     rows = (entries.parts ^ turns) * height + entries.members * size + entries.rows
     columns = turns * width + entries.members * size * paired + entries.columns
     sizes = 2 * height, len(layout), 2 * width
-    return signed_pattern(rows, sources, entries.parts & turns, columns, sizes)
+    return signed_pattern(rows, sources, entries.parts & turns, columns, sizes=sizes)
 
 
 @analysis

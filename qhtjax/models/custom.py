@@ -108,7 +108,7 @@ class AbstractFilter(AbstractModel):
         asked = getattr(solver, "max_counts", None)
         most = count_limit(asked, max_counts, draws, None, self.channels[1], tabulate=True)
         model = _in_precision(_with_arrays(self), dtype)
-        return FilterStepper(model, clock, clock.check_resolution(), np.dtype(dtype), most)
+        return FilterStepper(clock.check_resolution(), model, clock, np.dtype(dtype), most)
 
 
 def _with_arrays(model: AbstractFilter) -> AbstractFilter:
@@ -143,9 +143,9 @@ class _Readout(eqx.Module):
 class FilterStepper(AbstractStepper):
     """Maps the methods of `model` over the trajectories. A bin with no channels is a gap."""
 
+    status: Any
     model: AbstractFilter
     clock: Clock
-    status: Any
     precision: np.dtype = eqx.field(static=True)
     most_counts: int = eqx.field(static=True)
 
@@ -163,7 +163,7 @@ class FilterStepper(AbstractStepper):
 
     @property
     def noise_shape(self) -> NoiseShape:
-        return NoiseShape(*[len(self.model.channel_kinds)] * 2, substeps=1)
+        return NoiseShape(len(self.model.channel_kinds), len(self.model.channel_kinds), 1)
 
     @property
     def footprint(self) -> int:
@@ -193,7 +193,7 @@ class FilterStepper(AbstractStepper):
             if len(counts) + len(increments):
                 memory, log = self.model.update(state.memory, shared, self.dt, increments, counts)
             else:
-                memory, log = self.model.predict(state.memory, shared, self.dt), 0.0
+                memory, log = self.model.predict(state.memory, shared, self.dt), jnp.zeros(())
             # A forbidden bin leaves 0/0, which must not turn the later logs from -inf into NaN.
             memory = jax.tree.map(
                 lambda old, new: jnp.where(log == -jnp.inf, old, jnp.asarray(new, old.dtype)),

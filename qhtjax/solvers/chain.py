@@ -1,6 +1,7 @@
 """One step of the splitting scheme: a chain of stages, averaged with its reverse."""
 
 import dataclasses
+import itertools
 from collections.abc import Callable
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -192,7 +193,7 @@ def split(
     tables: dict = {}
 
     def link(groups: list[list[AbstractStage]]) -> Stages:
-        stages = sum(groups, halves) + halves
+        stages = [*halves, *itertools.chain(*groups), *halves]
         return tuple(tabulate(stages, tables) if structure.tabulate else stages)
 
     backward = None

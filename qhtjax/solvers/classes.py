@@ -81,7 +81,7 @@ def as_matrix(links: Any) -> Any:
 
 
 def find_classes(links: Any, lapsing: Any = None, most: int = MOST_KNOWN) -> Classes | None:
-    """The communicating classes of the booleans `links[to, from]`; `None` if there is known to be one.
+    """The communicating classes of the booleans `links[to, from]`; `None` for a single one.
 
     Links that are only `lapsing` link nothing, but the classes that they could link come first.
     """

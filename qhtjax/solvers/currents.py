@@ -62,7 +62,7 @@ class Mixture(eqx.Module):
 
     active: Array  # 1.0 where the measurement is strong, else 0.0
     signals: Array
-    lower: Matrix | None  # for a few signals, sums the weights of the smaller ones
+    lower: Any  # for a few signals, a `Matrix` that sums the weights of the smaller ones
     order: Array | None  # for many, from the smallest up
 
     @classmethod

@@ -1,4 +1,4 @@
-"""Drawing a current: from a Gaussian with the bin's own moments, unless the measurement is strong."""
+"""Drawing a current: from a Gaussian with the bin's own moments, unless it is strong."""
 
 from typing import Any
 

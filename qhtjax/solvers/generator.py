@@ -49,7 +49,7 @@ class Flow(eqx.Module):
 
     drift: Operator
     jumps: Operator
-    weights: Array
+    weights: Any
 
     def __call__(self, state: Array) -> Array:
         """The rate of change of one Hermitian matrix."""
@@ -99,7 +99,7 @@ class Generator(eqx.Module):
     counters: Operator
     counter_efficiencies: Array
     dark_rates: Array
-    local_oscillators: Array
+    local_oscillators: Any
     displaced: Operator  # L + α, summed before any scaling so that a nulled signal is exactly zero
 
     @property
@@ -140,7 +140,8 @@ class Generator(eqx.Module):
     def flow(self, *, currents: bool = True, clicks: bool = True) -> Flow:
         """The Lindbladian, less the observed share of the currents or less the clicks."""
         stacks, xp = [self.dissipators, self.currents, self.counters], array_module(self)
-        jumps, whole = concatenate(stacks), [np.ones(len(x), self.dtype) for x in stacks]
+        jumps = concatenate(stacks)
+        whole: list[Any] = [np.ones(len(x), self.dtype) for x in stacks]
         if not currents:
             whole[1] = 1 - self.current_efficiencies
         weights = xp.concatenate(whole)

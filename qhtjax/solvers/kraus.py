@@ -33,6 +33,7 @@ from qhtjax.linear.sparse import (
     signed,
     signed_pattern,
 )
+from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
 from qhtjax.solvers.drawing import LEAST_VARIANCE, is_strong, matched_normal, with_currents
 from qhtjax.solvers.near_identity import NearIdentity, exponential, inverse_root
@@ -87,7 +88,9 @@ class AbstractSeriesStage(AbstractStage):
         """Powers of two are taken out of u and of the result, to keep outliers in range."""
         chances, _, prepared = self.light(state)
         currents, info = [outcome.currents[k] for k in self.channels], jnp.finfo(chances.dtype)
-        excess = once(jnp.maximum(binary_exponent(held(sum(map(jnp.abs, currents)))) - 1, 0))
+        excess = once(
+            jnp.maximum(binary_exponent(held(rows.total(tuple(map(jnp.abs, currents))))) - 1, 0)
+        )
         sizes = [
             jnp.where(x > 0, n * excess + (binary_exponent(x) >> 1), info.minexp)
             for n, x in enumerate(held(chances))
@@ -107,7 +110,7 @@ class AbstractSeriesStage(AbstractStage):
         Each is a product over its roots, so all are computed side by side.
         """
         x, *y = (each[None] * shrink[None] / len(currents) ** 0.5 for each in currents)
-        real, imaginary = 1.0, 0.0
+        real, imaginary = jnp.ones_like(x), jnp.zeros_like(x)
         for k, roots in enumerate(_hermite_roots(self.degree).astype(x.dtype)):
             present, size = np.arange(self.degree + 1)[:, None] > k, (k + 1) ** -0.5
             a = jnp.where(present, size * (x if y else x - roots[:, None] * shrink[None]), 1)
@@ -116,10 +119,10 @@ class AbstractSeriesStage(AbstractStage):
                 real, imaginary = real * a - imaginary * b, real * b + imaginary * a
             else:
                 real *= a
-        return [real, imaginary][: len(currents)]  # type: ignore[return-value]
+        return [real, imaginary][: len(currents)]
 
     def _gaussian(self, state: Rows, noise: Noise) -> tuple[list[Array], Array]:
-        """Outcomes with the means and covariances of the light's quadratures, and their variance."""
+        """Outcomes with the moments of the light's quadratures, and their largest variance."""
         chances, moments, _ = self.light(state)
         weight, quanta = sum(chances), sum(n * each for n, each in enumerate(chances))
         normals = [noise.normals[k] for k in self.channels]
@@ -147,12 +150,12 @@ class LoweringStage(AbstractSeriesStage):
         table: From the coefficients to the `signed` values of M, with the identity held apart.
     """
 
+    channels: range = eqx.field(static=True)
+    degree: int = eqx.field(static=True)
     means: Callable[[Array], Array]
     table: SparseMap
     layout: LaneLayout = eqx.field(static=True)
     states: AbstractStates = eqx.field(static=True)
-    channels: range = eqx.field(static=True)
-    degree: int = eqx.field(static=True)
 
     @classmethod
     def of(
@@ -169,7 +172,7 @@ class LoweringStage(AbstractSeriesStage):
         means = states.means(concatenate([dagger(terms) @ terms, *moments]))
         layout, pattern = _sum_of_terms(changes.layout, len(channels))
         values = jnp.append(changes.values, np.ones(1, changes.values.dtype))
-        return cls(means, SparseMap(signed(values), pattern), layout, states, channels, degree)
+        return cls(channels, degree, means, SparseMap(signed(values), pattern), layout, states)
 
     def light(self, state: Array) -> tuple[Array, Array, Any]:
         means = self.means(state)
@@ -205,9 +208,9 @@ def _terms(operator: Sparse, degree: int) -> Sparse:
     members, levels = np.nonzero(np.stack(paths[1:]) >= 0)
     later = (relative * jnp.exp(log_first).astype(met.dtype))[members, levels]
     first = Sparse.of(paths[0], paths[0], jnp.expm1(log_first[0]), size)
-    later = Sparse.of(np.stack(paths[1:])[members, levels], levels, later, size, members)
-    empty = (first * 0)[None][[0] * (degree - len(later))]
-    return concatenate([first[None], later, empty])
+    rest = Sparse.of(np.stack(paths[1:])[members, levels], levels, later, size, members)
+    empty = (first * 0)[None][[0] * (degree - len(rest))]
+    return concatenate([first[None], rest, empty])
 
 
 @analysis
@@ -235,7 +238,7 @@ def _sum_of_terms(terms: Layout, planes: int) -> tuple[LaneLayout, Pattern]:
     negated = np.arange(len(parts[0])) >= len(parts[0]) // 2
     sizes = 2 * size, len(terms) + 1, planes * terms.count  # type: ignore[operator]
     return layout, signed_pattern(
-        parts[0] + size * negated, parts[1], parts[2] ^ negated, parts[3], sizes
+        parts[0] + size * negated, parts[1], parts[2] ^ negated, parts[3], sizes=sizes
     )
 
 
@@ -248,7 +251,7 @@ class _AppliedTerms(eqx.Module):
     degree: int = eqx.field(static=True)
 
     def __call__(self, state: Array) -> Array:
-        def lower(term: Array, root: Array) -> tuple[Array, Array]:
+        def lower(term: Array, root: Any) -> tuple[Array, Array]:
             return self.operator(term) / root, term
 
         roots = np.sqrt(np.arange(1, self.degree + 2)).astype(state.dtype)
@@ -261,7 +264,7 @@ class _AppliedTerms(eqx.Module):
 
 
 def _dense_terms(operator: Array, degree: int, states: Kets) -> Callable[[Array], Array]:
-    def lower(term: Array, root: Array) -> tuple[Array, Array]:
+    def lower(term: Array, root: Any) -> tuple[Array, Array]:
         return operator @ term / root, term
 
     decay = exponential(dagger(operator) @ operator / -4).whole
@@ -277,11 +280,11 @@ class KetStage(AbstractSeriesStage):
     It cannot draw the mixture that a `strong` measurement may give, and then gives NaN.
     """
 
+    channels: range = eqx.field(static=True)
+    degree: int = eqx.field(static=True)
     terms: Callable[[Array], Array]
     strong: Array
     states: Kets = eqx.field(static=True)
-    channels: range = eqx.field(static=True)
-    degree: int = eqx.field(static=True)
 
     def light(self, state: Array) -> tuple[Array, Array, Any]:
         terms = self.terms(state)
@@ -323,7 +326,7 @@ def series_stage(operators: Operator, channels: range, degree: int, states: Any)
         decay = dagger(operator) @ operator * -0.25
         size = Size(norm(decay), norm(decay))
         terms = _AppliedTerms(states.operator(operator), states.operator(decay), size, degree)
-    return KetStage(terms, is_strong(operators).any(), states, channels, degree)
+    return KetStage(channels, degree, terms, is_strong(operators).any(), states)
 
 
 def is_lowering(operator: Operator) -> bool:

@@ -59,8 +59,8 @@ class Maps(eqx.Module):
         decay: The loss of weight that all levels share, in nats, which `quiet` leaves out.
     """
 
-    quiet: Callable[[Array], Array]
-    clicks: list[Callable[[Array], Array]]
+    quiet: Any
+    clicks: list[Any]
     size: Size
     rates: Array
     decay: Array
@@ -93,16 +93,16 @@ class Maps(eqx.Module):
         powers, parts = count_powers(len(self.clicks), height), [self.quiet, *self.clicks]
         ladder: Any = _Ladder(self.quiet, self.clicks, rates, powers) if height else self.quiet
         if height and all(isinstance(each, SparseMap) for each in parts):
-            patterns = tuple(each.pattern for each in parts)  # type: ignore[attr-defined]
+            patterns = tuple(each.pattern for each in parts)
             if powers.size * sum(map(len, patterns)) <= _MOST_ENTRIES:
                 counts = np.arange(1, height + 1, dtype=rungs.dtype)[:, None]
                 tables = [
                     (counts / r * x.table[None]).ravel()
                     for x, r in zip(self.clicks, rates, strict=True)
-                ]  # type: ignore[attr-defined]
+                ]
                 ladder = SparseMap(
                     jnp.concatenate([parts[0].table, *tables]), _ladder_pattern(patterns, powers)
-                )  # type: ignore[attr-defined]
+                )
         # Each click takes a term, and so may the drive that makes the next one possible.
         return evolve(ladder, rungs, self.size, more=max(2 * height - 1, 0))
 
@@ -138,8 +138,8 @@ def _ladder_pattern(patterns: tuple[Pattern, ...], powers: Powers) -> Pattern:
         (to * size + x.rows, slot + x.slots, below * size + x.columns)
         for to, x, slot, below in blocks
     ]
-    indices = map(np.concatenate, zip(*parts, strict=True))
-    return Pattern(*indices, (powers.size * size, first, powers.size * size))  # type: ignore[call-arg]
+    targets, slots, sources = map(np.concatenate, zip(*parts, strict=True))
+    return Pattern(targets, slots, sources, (powers.size * size, first, powers.size * size))
 
 
 @analysis
@@ -255,9 +255,9 @@ class AppliedCountsStage(AbstractStage):
         counts = [outcome.counts[k] for k in self.counters]
         usual = () if self.states.kets else _USUAL_COUNTS
         heights = [n for n in usual if n < self.max_counts] + [self.max_counts]
-        branch = (unvmap_max(sum(counts).max()) > np.array(heights[:-1], np.int32)).sum(
-            dtype=np.int32
-        )
+        branch = (
+            unvmap_max(rows.total(tuple(counts)).max()) > np.array(heights[:-1], np.int32)
+        ).sum(dtype=np.int32)
         ways = [jax.checkpoint(functools.partial(self._absorb, height)) for height in heights]
         vectors, log = jax.lax.switch(
             branch, ways, rows.stack(state), rank(counts, self.max_counts)

@@ -50,7 +50,7 @@ class Pulses(eqx.Module):
 
     @classmethod
     def of(cls, couplings: Any, links: Any, lasting: Any, ahead: int) -> "Pulses | None":
-        """From `couplings` between levels, in an array up to `MOST_LINKED`; `None` if not needed."""
+        """From `couplings` between levels, dense up to `MOST_LINKED`; `None` if not needed."""
         if (size := len(links)) <= MOST_LINKED:
             pulsed = is_pulsed(as_matrix(links), as_matrix(lasting))
             return cls(couplings, None, size, ahead) if pulsed else None

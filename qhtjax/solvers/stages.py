@@ -44,7 +44,7 @@ class AbstractStage(eqx.Module):
 
     @property
     def reach(self) -> int:
-        """By how many factors of 1e6 the worst outcome can move the trace. One that normalises has 0."""
+        """By how many factors of 1e6 the worst outcome can move the trace; 0 if it normalises."""
         return FULL_REACH
 
     @property
@@ -97,7 +97,7 @@ class MatrixStage(AbstractStage):
         return self.matrix(state), None
 
     def tabulated(self) -> NearIdentity:
-        return NearIdentity(self.matrix.entries, self.matrix.keep)
+        return NearIdentity(self.matrix.entries, self.matrix.keep)  # type: ignore[arg-type]
 
     def pruned(self) -> "MatrixStage":
         return MatrixStage(self.matrix.pruned())

@@ -130,7 +130,7 @@ class AbstractStates(Static, abc.ABC):
     def by_diagonal(
         self, state: Rows, labels: Any, sizes: Rows, phases: Rows | None = None
     ) -> Rows:
-        """`conjugated` by a diagonal operator, whose elements are given for each of the `labels`."""
+        """`conjugated` by a diagonal operator, with an element for each of the `labels`."""
         parts = rows.stack(sizes)
         if phases is not None:
             phases = rows.stack(phases)
@@ -227,7 +227,7 @@ class DensityMatrices(AbstractStates):
         return places
 
     def locate(self, row: Any, column: Any, part: Any) -> tuple[np.ndarray, np.ndarray]:
-        """The coordinate of parts of elements, or -1 for zeros; and whether it has the other sign."""
+        """The coordinate of parts of elements, or -1 for zeros; and whether its sign differs."""
         low, high = np.minimum(row, column), np.maximum(row, column)
         index = np.where(part, high * self.dimension + low, low * self.dimension + high)
         return np.where(part & (row == column), -1, self._places[index]), part & (row > column)
@@ -401,7 +401,7 @@ def _means(states: DensityMatrices, layout: Layout) -> Pattern:
     out, row, column, part = layout.entries
     places, flipped = states.locate(column, row, part)
     terms = (x[places >= 0] for x in (out, np.arange(len(layout)), part ^ flipped, places))
-    return signed_pattern(*terms, (layout.count, len(layout), states.size))  # type: ignore[call-arg]
+    return signed_pattern(*terms, sizes=(layout.count, len(layout), states.size))
 
 
 @analysis
@@ -412,7 +412,7 @@ def _ket_means(layout: Layout) -> tuple[Pattern, Pattern]:
     keys, places = np.unique(keys[found], return_inverse=True)
     terms = (x[found] for x in (out, np.arange(len(layout)), part & (row < column)))
     sizes = layout.count, len(layout), len(keys)
-    linear = signed_pattern(*terms, places, sizes)  # type: ignore[call-arg]
+    linear = signed_pattern(*terms, places, sizes=sizes)
     # ρ[i, j] = (a + ib)(c - id) has the parts ac + bd and bc - ad.
     turns, each = np.divmod(np.arange(2 * len(keys)), max(len(keys), 1))
     row, column, part = np.unravel_index(keys[each], (size, size, 2))
@@ -463,7 +463,7 @@ def superoperator(states: DensityMatrices, drift: Layout, jumps: Layout) -> tupl
     slot_of[present[firsts]] = slots[firsts]
     chosen = slot_of[element] >= 0
     parts = (x[chosen] for x in (slot_of[element], left, negative, right))
-    assembly = signed_pattern(*parts, (len(firsts), count, len(jumps) + 1))  # type: ignore[call-arg]
+    assembly = signed_pattern(*parts, sizes=(len(firsts), count, len(jumps) + 1))
     row, column = np.divmod(elements[present], states.size)
     return Pattern(row, slots, column, (states.size, len(firsts), states.size)), assembly
 

@@ -16,6 +16,7 @@ from qhtjax.solvers.coordinates import trace
 from qhtjax.solvers.generator import Generator
 from qhtjax.solvers.rows import Rows
 from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver, Bin
+from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.states import DensityMatrices
 from qhtjax.solvers.survey import Survey
 from qhtjax.solvers.terms import Diffusion, Drift, refuse_counters
@@ -133,3 +134,9 @@ class StockMap(AbstractBinMap):
     @property
     def footprint(self) -> int:
         return 8
+
+
+def bin_solver(solver: Any) -> AbstractBinSolver:
+    """The solver for a user's `solver=`."""
+    solver = Splitting() if solver is None else solver
+    return solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)

@@ -54,8 +54,8 @@ class Survey(eqx.Module):
     """
 
     norm: Array
-    clicks: Array
-    signal: Array
+    clicks: Any
+    signal: Any
     strong: Array
     mixes: Array
     error: Array
@@ -211,7 +211,7 @@ def profile(generator: Generator, structure: Structure | None = None) -> Profile
 
 
 def _partners(clashes: Any, count: int, jumps: int) -> tuple[np.ndarray, np.ndarray]:
-    """For each of `count` operators, the jumps that it may not commute with, padded to one length."""
+    """For each of `count` operators, the jumps that it may not commute with, in a padded array."""
     lists = [range(jumps)] * count if clashes is None else clashes[:count]
     longest = max(1, *map(len, lists))
     padded = np.array([[*each, *[-1] * (longest - len(each))] for each in lists])

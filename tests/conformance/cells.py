@@ -56,15 +56,12 @@ _ALL = "plain", *_TRACED
 # Strict expected failures: kind, operations, modes, and why. Delete a row once it works.
 NOT_YET = [
     # A plain call is accepted, and a traced one refused.
-    ("rabi_10_megahertz", "log_likelihood", _TRACED, "traced calls take no sub-steps"),
-    ("transmon_pi_pulse", "log_likelihood", _TRACED, "traced calls take no sub-steps"),
+    ("rabi_10_megahertz", "log_likelihood", ("jit", "vmap"), "traced calls take no sub-steps"),
+    ("transmon_pi_pulse", "log_likelihood", ("jit", "vmap"), "traced calls take no sub-steps"),
     ("telegraph_10_sigma", "log_likelihood", ("jit", "vmap"), "the traced lattice is fixed"),
-    ("kerr_cavity_40", "log_likelihood", _TRACED, "traced calls take one Taylor step"),
     ("forty_counts_a_bin", "trajectories", _TRACED, "traced calls allow 32 counts"),
     # A feature stops at some size.
     ("counted_cavity_18", "tags simulate_tags", _ALL, "time tags stop at 16 levels"),
-    ("kets_66", "gaps stock", _ALL, "kets take no gaps and no other solver"),
-    ("counted_kets_66", "gaps", _ALL, "kets take no gaps"),
     # A wrong answer.
     ("reversal", "log_likelihood", _ALL, "a level underflows within a block of bins"),
 ]

@@ -200,7 +200,7 @@ class Blocks:
         return max((abs(c).sum(-1).max() for c in self.equation(0, 0, 0.0).currents), default=0)
 
     def step(self, state, data, bin, setting=0.0, backwards=False):
-        """The exact linear map of a bin: a Fourier integral over each current's generating function."""
+        """The exact map of a bin: a Fourier integral over each current's generating function."""
         increments, counts = data.increments[bin], data.counts[bin]
         if data.gaps[bin]:
             return self.evolve(state[None], data.dt, bin, 0 * increments[None], 1.0)[0]

@@ -388,8 +388,9 @@ def test_when_results_are_kets():
     assert not cavity(qht.Homodyne(A)).gives_kets
     large = embedded([qht.Homodyne(FIRST)])[1]
     assert eqx.filter_eval_shape(lambda model: model.initial_state(), large).shape == (68, 68)
-    with pytest.raises(ValueError, match="neither sub-steps"):
-        qht.log_likelihood(large, noise(large), solver=qht.Splitting(substeps=2))
+    substeps = {"solver": qht.Splitting(substeps=2), "save_every": None}
+    found = eqx.filter_eval_shape(lambda: qht.filter(large, noise(large), **substeps))
+    assert found.final_state.shape[-2:] == (68, 68)
 
 
 @pytest.mark.thorough

@@ -32,10 +32,10 @@ from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.states import DensityMatrices
-from qhtjax.solvers.stock import Stock
+from qhtjax.solvers.stock import bin_solver
 from qhtjax.solvers.survey import Survey
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module, is_concrete, now
+from qhtjax.tracing import array_module, is_concrete, now, values_of
 
 _MOST_LEVELS = 1024  # of controllers and system together
 _TABULATED, _TABULATED_EACH_BIN = 256, 36  # coordinates up to which maps are matrices
@@ -65,8 +65,7 @@ def plan(
     truncated: Truncated,
 ) -> AdaptiveStepper:
     """See `AbstractModel.plan`."""
-    solver = Splitting() if solver is None else solver
-    solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
+    solver = bin_solver(solver)
     finite, general = _by_kind(controls)
     _check_size(SwitchedEquation(system, finite))
     offset = offset_status(lift_functions(system), clock, dtype)
@@ -80,10 +79,11 @@ def plan(
     own_clock = clock if equation.varies else Clock(clock.dt, 1)
     timeline = Timeline(equation, own_clock, np.dtype(dtype), judged=not watch)
     concrete = is_concrete(timeline)
-    survey, valid, peak = timeline.surveyed()
+    values = values_of(timeline)
+    survey, valid, peak = values.surveyed()
     valid = worst(valid, *(each.controller.status() for each in finite))
     status = worst(valid, offset, state_status(initial), clock.check_lengths(equation.lengths))
-    known = concrete and not valid
+    known = is_concrete(values) and not valid
 
     counters, tabulate = len(system.counters), _tabulates(equation, solver)
     clicks, added = float(survey.clicks) if known else None, None
@@ -107,7 +107,7 @@ def plan(
         tabulate,
     )
 
-    resolved, survey = planning.resolve(solver, survey, timeline, structure, known)
+    resolved, survey = planning.resolve(solver, survey, values, structure, known)
     phased = tuple(channel for each in general for channel in each.currents)
     solver = AdaptiveSolver(
         resolved.max_counts, resolved, equation.blocks, phased, added is not None

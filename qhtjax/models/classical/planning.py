@@ -31,9 +31,8 @@ from qhtjax.solvers.classical.zakai import StockStep
 from qhtjax.solvers.counts import count_limit, count_powers, may_overflow
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.holding import block_length
-from qhtjax.solvers.solver import TOLERANCE, AbstractBinSolver
-from qhtjax.solvers.splitting import Splitting
-from qhtjax.solvers.stock import LARGEST_STEP, Stock
+from qhtjax.solvers.solver import TOLERANCE
+from qhtjax.solvers.stock import LARGEST_STEP, Stock, bin_solver
 from qhtjax.solvers.substeps import Lattice, Substeps
 from qhtjax.solvers.terms import refuse_counters
 from qhtjax.status import Status, flag, worst
@@ -81,8 +80,7 @@ def plan(
     process: Process, points: Any, clock: Clock, solver: Any, max_counts: int | None, draws: bool
 ) -> ClassicalStepper:
     """See `AbstractModel.plan`."""
-    solver = Splitting() if solver is None else solver
-    solver = solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
+    solver = bin_solver(solver)
     currents, counters = (x.shape[1] for x in (process.emission.signals, process.emission.means))
     dt = np.asarray(clock.dt, process.initial.dtype)
     steps, status = moving.implicit_steps(process, dt, getattr(solver, "taylor_steps", None))

@@ -108,8 +108,8 @@ def _detected(model: DetectedModel, clock: Clock, **options: Any) -> Planned:
 
 @plan_gaps.register
 def _quantum(model: QuantumModel, clock: Clock, **options: Any) -> Planned:
-    if model.controllers or model.gives_kets:
-        raise _refusal("`Adaptive` detectors" if model.controllers else "a model that runs on kets")
+    if model.controllers:
+        raise _refusal("`Adaptive` detectors")
     check_size(model.dimension, "Gaps need one.")
     options["truncated"] = model.truncated
     stepper = quantum.plan(model._equation, model.initial, clock, **options)

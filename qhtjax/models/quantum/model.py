@@ -110,7 +110,7 @@ class QuantumModel(AbstractModel):
         parts = () if self.hamiltonian is None else terms(self.hamiltonian)
         constant = all(not callable(p.coefficient) and not p.coefficient.ndim for p in parts)
         if parts and constant and is_concrete(parts):
-            whole = sum(
+            whole: Any = sum(
                 as_sparse(p.operator).astype(complex) * np.asarray(p.coefficient) for p in parts
             )
             whole = whole.astype(complex_dtype(real_dtype(*(p.operator for p in parts))))
@@ -176,7 +176,7 @@ class QuantumModel(AbstractModel):
         """Whether results hold kets: above 64 levels, from a ket, and with nothing lost.
 
         That is, no `dissipators`, and efficiencies of 1 and dark rates of 0 that are not traced.
-        Adaptive detectors always give density matrices.
+        Adaptive detectors, gaps, sub-steps and other solvers give density matrices.
         """
         large = self.dimension > planning.SHOWN_AS_MATRICES and not self.controllers
         return large and planning.has_exact_kets(self._equation, self.initial)
@@ -209,14 +209,17 @@ class QuantumModel(AbstractModel):
         run = self.initial, clock, solver, dtype, max_counts, draws
         if self.controllers:
             return adaptive.plan(self._equation, self.controllers, *run, self.truncated)
-        return planning.plan(self._equation, *run, truncated=self.truncated, kets=self.gives_kets)
+        kets = self.gives_kets and planning.suits_kets(solver)
+        return planning.plan(self._equation, *run, truncated=self.truncated, kets=kets)
 
     def plan_for(self, purpose: Purpose, clock: Clock, **options: Any) -> AbstractStepper:
         if self.controllers:
             return super().plan_for(purpose, clock, **options)
-        if purpose.kets and not planning.loses_nothing(self._equation, self.initial):
+        suits = planning.suits_kets(options["solver"])
+        if purpose.kets and not (suits and planning.loses_nothing(self._equation, self.initial)):
             raise ValueError(planning.KETS_NEED)
-        options |= {"truncated": self.truncated, "kets": purpose.kets or self.gives_kets}
+        kets = purpose.kets or (suits and self.gives_kets)
+        options |= {"truncated": self.truncated, "kets": kets}
         return planning.plan(self._equation, self.initial, clock, purpose=purpose, **options)
 
     # The linear filtering equation df = 𝓛f dt + Σ 𝒞f dY, for diffrax. The likelihood is tr f.

@@ -42,10 +42,10 @@ from qhtjax.solvers.pulses import Pulses
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
 from qhtjax.solvers.states import AbstractStates, DensityMatrices, Kets
-from qhtjax.solvers.stock import Stock
+from qhtjax.solvers.stock import Stock, bin_solver
 from qhtjax.solvers.survey import ALL_LEVELS_MATTER, Profile, Survey, profile
 from qhtjax.status import Status, flag, worst
-from qhtjax.tracing import array_module, compiled, is_concrete, now, run_once
+from qhtjax.tracing import array_module, compiled, is_concrete, now, run_once, values_of
 
 TABULATED = 16  # levels of a density matrix up to which maps can be matrices
 _TABULATED_EACH_BIN = 6  # the same for maps that are rebuilt in every bin
@@ -55,8 +55,9 @@ _UNKNOWN_QUANTA, _UNKNOWN_COUNTS = 1.0, 8  # in a bin, for operators that are tr
 
 KETS_NEED = (
     "Kets need a ket as `initial`, no `dissipators`, and efficiencies of 1 and dark rates of 0 "
-    "that are not traced: under `jit`, close over the model or build it inside. A filter also "
-    "needs detectors that commute. For a lossy model, use `qht.filter_wavefunctions`."
+    "that are not traced: under `jit`, close over the model or build it inside. They take no "
+    "sub-steps and no other solver. A filter also needs detectors that commute. For a lossy model, "
+    "use `qht.filter_wavefunctions`."
 )
 
 
@@ -101,7 +102,7 @@ def plan(
         kets: Whether results hold kets. The caller vouches that nothing is lost.
         traced_basis: Whether the state may be rotated into a basis that is traced.
     """
-    solver, dtype = _bin_solver(solver, kets), np.dtype(dtype)
+    solver, dtype = bin_solver(solver), np.dtype(dtype)
     status, dimension = check_inputs(equation, initial, clock), equation.dimension
     if not kets:
         check_size(dimension, KETS_NEED)
@@ -116,9 +117,10 @@ def plan(
     timeline = Timeline(
         equation, own_clock, dtype, centring, bases, not (watch or equation.is_sparse)
     )
-    survey, valid, peak = timeline.surveyed()
-    known = is_concrete(timeline) and not valid
-    signal, clicks = _strengths(timeline, survey if known else None)
+    values = values_of(timeline)
+    survey, valid, peak = values.surveyed()
+    known = is_concrete(values) and not valid
+    signal, clicks = _strengths(values, survey if known else None)
 
     def structure_for(kets: bool) -> tuple[Structure, Any]:
         """It and the initial coordinates."""
@@ -158,8 +160,8 @@ def plan(
     if judge is not None and not watch:
         survey, judge = survey.judged(judge), None
     if judge is not None and known and not kets and is_concrete(initial):
-        survey = _judged(survey, judge, timeline, clock, solver, lambda: structure_for(False))
-    resolved, survey = resolve(solver, survey, timeline, structure, known and not kets)
+        survey = _judged(survey, judge, values, clock, solver, lambda: structure_for(False))
+    resolved, survey = resolve(solver, survey, values, structure, known and not kets)
     if alike and not kets and resolved.steps > 1:
         structure, start = structure_for(False)
         judge = profile_of(peak, structure, watch)
@@ -206,14 +208,9 @@ def for_diffrax(equation: MasterEquation) -> MasterEquation:
     return analysis.with_sparse_operators(lift_functions(equation), kets=False)
 
 
-def _bin_solver(solver: Any, kets: bool) -> AbstractBinSolver:
-    solver = Splitting() if solver is None else solver
-    if kets and not (isinstance(solver, Splitting) and solver.steps == 1):
-        raise ValueError(
-            "A model that runs on kets takes neither sub-steps nor another solver. Use a smaller "
-            "`dt`, or give `initial` as a density matrix."
-        )
-    return solver if isinstance(solver, AbstractBinSolver) else Stock(solver=solver)
+def suits_kets(solver: Any) -> bool:
+    """Sub-steps and other solvers leave a mixed state."""
+    return solver is None or (isinstance(solver, Splitting) and solver.steps == 1)
 
 
 def _in_best_form(
@@ -282,14 +279,12 @@ def _strengths(timeline: Timeline, survey: Survey | None) -> tuple[float | None,
         ).surveyed()
         return None if status else found
 
-    currents, counters = (
-        alone(x) if x else None
-        for x in (timeline.equation.current_detectors, timeline.equation.counters)
-    )
-    return (
-        (currents and float(currents.signal)) if timeline.equation.current_detectors else 0.0,
-        (counters and float(counters.clicks)) if timeline.equation.counters else 0.0,
-    )
+    def size(detectors: list, name: str) -> float | None:
+        found = alone(detectors) if detectors else None
+        return float(getattr(found, name)) if found else None if detectors else 0.0
+
+    equation = timeline.equation
+    return size(equation.current_detectors, "signal"), size(equation.counters, "clicks")
 
 
 def structure_of(
@@ -344,7 +339,7 @@ def _acts_sparsely(structure: Structure, equation: MasterEquation) -> bool:
 
 
 def _may_be_kets(equation: MasterEquation, initial: Any, solver: AbstractBinSolver) -> bool:
-    if not isinstance(solver, Splitting) or solver.steps > 1 or equation.counters:
+    if not suits_kets(solver) or equation.counters:
         return False
     large = equation.dimension > ALL_LEVELS_MATTER
     return large and loses_nothing(equation, initial) and analysis.currents_commute(equation)
@@ -402,7 +397,7 @@ def profile_of(peak: Generator, structure: Structure, watch: bool) -> Profile | 
 def _judged(
     survey: Survey, judge: Profile, timeline: Timeline, clock: Clock, solver: Any, density: Any
 ) -> Survey:
-    """The top levels of a large system would set a needlessly fine step, though nothing is there."""
+    """The empty top levels of a large system would set a needlessly fine step."""
     if not judge.errors()[0] > getattr(solver, "tolerance", np.inf) / 16:
         return survey
     structure, start = density()

@@ -84,7 +84,7 @@ def _filled(
     """
     negligible, duration = float(np.finfo(dtype).eps) ** 2, float(clock.dt * clock.bins)
     masses = abs(initial) ** 2 if initial.ndim == 1 else abs(initial.diagonal())
-    masses, operators = masses / masses.sum(), []
+    masses, operators = masses / masses.sum(), list[Any]()
     order = order[np.argsort(-masses[order], kind="stable")]
     doubled = (_FEWEST << k for k in range(int(math.log2(len(order)))))
     for size in (x for each in doubled for x in (each, each * 3 // 2) if x <= len(order) * 3 // 4):

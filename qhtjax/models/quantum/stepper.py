@@ -152,7 +152,7 @@ class Readout(eqx.Module):
 
 
 class Embedding(eqx.Module):
-    """The `levels` that are stepped, of the `dimension` of a model whose results may hold `kets`."""
+    """The `levels` that are stepped, of a model's `dimension`. Results may hold `kets`."""
 
     levels: tuple[int, ...] = eqx.field(static=True)
     dimension: int = eqx.field(static=True)
@@ -269,7 +269,7 @@ class QuantumStepper(AbstractStepper):
         return self.states.size * maps.footprint
 
     def tile(self, fitting: int, most: int) -> int:
-        """The sparse operation needs whole vectors of trajectories, more than it needs the cache."""
+        """The sparse operation needs whole vectors of trajectories more than the cache."""
         if not self._is_sparse or self.footprint > _LARGEST_IN_LANES:
             return fitting
         parts = 1 if is_concrete(self) and not is_staging() else most_parts()  # else no threads

@@ -200,7 +200,7 @@ class Couplings(eqx.Module):
 
 
 def hardest(clock: Clock, measure: Callable[[Array], Any], size: int) -> Any:
-    """The largest in size of each number in `measure(bin)` over the bins, `size` of them at a time."""
+    """Each number of `measure(bin)` where it is largest in size, taking `size` bins at a time."""
 
     def block(index: Array, largest: Any) -> Any:
         bins = jnp.minimum(index * size + jnp.arange(size, dtype=jnp.int32), clock.bins - 1)
