@@ -72,6 +72,19 @@ def test_new_values_compile_nothing(caplog):
     assert not [record for record in caplog.records if "Compiling" in record.message]
 
 
+def test_a_new_function_of_time_that_closes_over_a_new_value_compiles_nothing(caplog):
+    def turned(omega):
+        pulse = qht.Modulated(lambda t: omega * jax.numpy.cos(t), np.array([[0, 0.5], [0.5, 0]]))
+        model = qht.QuantumModel(hamiltonian=pulse, initial=[1, 0])
+        return qht.simulate(model, key=KEY, dt=0.02, duration=1).final_state[1, 1].real
+
+    turned(1.0)
+    with jax.log_compiles():
+        found = turned(1.7)
+    assert not [record for record in caplog.records if "Compiling" in record.message]
+    assert abs(found - np.sin(1.7 * np.sin(1) / 2) ** 2) < 1e-4
+
+
 def test_program_size_barely_grows_with_the_channels():
     def size(channels):
         detectors = [qht.Homodyne(0.2 * sigma_minus, phase=k) for k in range(channels)]
