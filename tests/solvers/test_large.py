@@ -19,7 +19,7 @@ from qhtjax.models.matrices import as_sparse
 from qhtjax.models.modulated import as_matrix
 from qhtjax.models.quantum import planning, reach
 from qhtjax.operators import destroy, fock, number, sigma_minus, sigma_x, sigma_z
-from qhtjax.solvers import states
+from qhtjax.solvers import kraus, states
 from tests.solvers.test_splitting import every_outcome
 from tests.support import KEY, approx, assert_mean, assert_states, costly, mean_state
 
@@ -244,6 +244,9 @@ def skipping(name):
     ),
 )
 def test_a_trajectory_does_not_depend_on_whether_levels_are_searched(name, monkeypatch, float32):
+    # Both sizes take one form of the Kraus operator, since the two differ in third order.
+    monkeypatch.setattr(kraus, "_DENSE_TERMS", 96)
+
     def drawn(share):
         monkeypatch.setattr(reach, "_SEARCH_SHARE", share)
         result = qht.simulate(skipping(name), key=KEY, dt=0.01, duration=0.5, trajectories=4)
