@@ -25,6 +25,8 @@ IN_CI = {
     "switched_counter": "retrofilter",
     "steered_homodyne": "filter simulate stock",
     "steered_counter": "retrofilter simulate",
+    "steered_cavity_18": "filter",
+    "steered_counted_cavity_18": "log_likelihood",
     "telegraph": "simulate stock:jit-vmap-grad",
     "custom_telegraph": "filter gaps smooth stream:jit tilted errors:jit-grad",
     "counted_chain_3": "tags gaps:jit-grad smooth:jit-vmap",

@@ -350,6 +350,20 @@ def steered_counter(q, xp, rng, x, y):
     return steered(q, xp, rng, x, y, counter)
 
 
+def steered_cavity(q, xp, rng, x, y, make):
+    return cavity(q, rng, x, y, 18, lambda *given: q.Adaptive([make(*given)], Follower(xp)))
+
+
+@kind("retrofilter weak_values pathwise", bins=12)
+def steered_cavity_18(q, xp, rng, x, y):
+    return steered_cavity(q, xp, rng, x, y, homodyne)
+
+
+@kind("retrofilter weak_values", exact=True, dt=0.05, bins=12)
+def steered_counted_cavity_18(q, xp, rng, x, y):
+    return steered_cavity(q, xp, rng, x, y, counter)
+
+
 # Classical, hybrid and other models.
 
 

@@ -2,18 +2,20 @@
 
 Of the Kraus operator in `solvers/currents.py`, only `exp(u e^{iφ}L - e^{2iφ}L²/2)` depends on the
 phase. It is a product of four commuting exponentials, each a real number times a fixed operator.
+For a sparse lowering operator, the state is turned by the phase instead.
 """
 
 import dataclasses
 import math
-from typing import Any
+from typing import Any, ClassVar
 
 import equinox as eqx
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array
 
-from qhtjax.linear.sparse import dagger
+from qhtjax.linear.sparse import Operator, Sparse, dagger, dense
 from qhtjax.models.adaptive.steered import AbstractSteered, Settings, lane_by_lane
 from qhtjax.solvers import coordinates, rows
 from qhtjax.solvers.bin_map import Noise, Outcome, Structure
@@ -24,6 +26,7 @@ from qhtjax.solvers.currents import (
     GeneralStage,
     NilpotentStage,
     fixed_factors,
+    measure,
 )
 from qhtjax.solvers.drawing import is_strong, matched_normal
 from qhtjax.solvers.generator import back_action
@@ -105,10 +108,50 @@ class PhasedStage(AbstractStage, AbstractSteered):
         return 4
 
 
+class TurnedStage(AbstractStage, AbstractSteered):
+    """`e^{iφ}L = e^{-iφN} L e^{iφN}`, where N counts the `quanta` that L can take from a level.
+
+    `stage` measures L itself.
+    """
+
+    reach: ClassVar[int] = 0
+    stage: AbstractStage
+    quanta: tuple[int, ...] = eqx.field(static=True)
+    channel: int = eqx.field(static=True)
+    settings: Any = None
+
+    def _turned(self, state: Rows, sign: int) -> Rows:
+        phases = self.settings.covering(state).phases[self.channel]
+        phases = sign * np.arange(max(self.quanta) + 1, dtype=phases.dtype)[:, None] * phases[None]
+        return _whole(state).by_diagonal(state, self.quanta, jnp.ones_like(phases), phases)
+
+    def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
+        after, log = self.stage.apply(self._turned(state, 1), outcome)
+        return self._turned(after, -1), log
+
+    def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
+        return self.stage.draw(self._turned(state, 1), noise, outcome)
+
+    @property
+    def footprint(self) -> int:
+        return self.stage.footprint + 2
+
+
+def _quanta(lowering: Sparse) -> tuple[int, ...]:
+    entries, quanta = lowering.layout.entries, np.zeros(len(lowering), int)
+    while (quanta[entries.columns] != quanta[entries.rows] + 1).any():
+        quanta[entries.columns] = quanta[entries.rows] + 1
+    return tuple(quanta.tolist())
+
+
 def measure_at_any_phase(
-    operator: Array, channel: int, structure: Structure
+    measured: Operator, channel: int, structure: Structure
 ) -> list[AbstractStage]:
-    """The stages of one homodyne detector of `operator`, in the order in which they act."""
+    """The stages of the homodyne detector of one `channel`, in the order in which they act."""
+    if structure.degrees and structure.degrees[channel]:
+        (stage,) = measure(measured, range(channel, channel + 1), structure)
+        return [TurnedStage(stage, _quanta(measured[channel]), channel)]
+    operator = jnp.asarray(dense(measured[channel]))
     pair, nilpotency = jnp.stack([operator, 1j * operator]), structure.nilpotency[channel]
     strong, effect = jax.vmap(is_strong)(pair).any(), jnp.eye(len(operator), dtype=operator.dtype)
     if structure.diagonal[channel]:

@@ -1,5 +1,6 @@
 """Choosing how to run a quantum model with adaptive detectors."""
 
+import dataclasses
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -10,8 +11,7 @@ import numpy as np
 import scipy.special
 from jax import Array
 
-from qhtjax.linear.sparse import dense
-from qhtjax.models.adaptive.solver import AdaptiveSolver
+from qhtjax.models.adaptive.solver import FEW_LEVELS, AdaptiveSolver
 from qhtjax.models.adaptive.stepper import AdaptiveStepper, Memory
 from qhtjax.models.adaptive.switched import SwitchedEquation
 from qhtjax.models.adaptive.wiring import Wired
@@ -22,10 +22,9 @@ from qhtjax.models.quantum.equation import MasterEquation, as_density_matrix, st
 from qhtjax.models.quantum.offsets import offset_status
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.models.quantum.stepper import initial_memory as quantum_memory
-from qhtjax.models.quantum.structure import is_diagonal, measurement_basis, nilpotency, rotate
+from qhtjax.models.quantum.structure import own_basis, rotate
 from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.models.quantum.truncation import Truncated, leak_rates
-from qhtjax.solvers.bin_map import Structure
 from qhtjax.solvers.coordinates import to_coordinates
 from qhtjax.solvers.counts import NEGLIGIBLE, count_limit, likely_counts, may_overflow
 from qhtjax.solvers.exact import ExactMap
@@ -70,10 +69,13 @@ def plan(
     _check_size(SwitchedEquation(system, finite))
     offset = offset_status(lift_functions(system), clock, dtype)
     leaks = leak_rates(lift_functions(system), clock, dtype, truncated)
-    system, state = system.map_matrices(dense), as_density_matrix(initial)
-    powers, basis = tuple(map(nilpotency, system.current_operators)), measurement_basis(system)
-    if basis is not None:
-        system, state = system.map_matrices(lambda x: rotate(x, basis)), rotate(state, basis)
+    splits = isinstance(solver, Splitting)
+    sparse = splits and not finite and system.dimension > FEW_LEVELS
+    # A phase needs a normal operator to be diagonal, even if that fills the others.
+    sparse = sparse and all(own_basis(each) is None for each in system.current_operators)
+    system, _, basis = planning.in_best_form(system, solver, sparse, False, draws, True)
+    state = as_density_matrix(initial)
+    state = state if basis is None else rotate(state, basis)
     equation: Any = lift_functions(SwitchedEquation(system, finite))
     watch = system.dimension > planning.ALL_LEVELS_MATTER
     own_clock = clock if equation.varies else Clock(clock.dt, 1)
@@ -96,15 +98,12 @@ def plan(
     )
     if draws and counters:
         status = worst(status, flag(Status.TOO_MANY_COUNTS, may_overflow(survey.clicks, most)))
-    diagonal = tuple(map(is_diagonal, system.current_operators))
-    structure = Structure(
-        DensityMatrices(equation.dimension),
-        diagonal,
-        powers,
-        system.current_sources,
-        counters,
-        most,
-        tabulate,
+    signal = float(survey.signal) if known else None
+    structure = dataclasses.replace(
+        planning.structure_of(system, dtype, signal, splits=splits),
+        states=DensityMatrices(equation.dimension),
+        max_counts=most,
+        tabulate=tabulate,
     )
 
     resolved, survey = planning.resolve(solver, survey, values, structure, known)
@@ -113,14 +112,14 @@ def plan(
         resolved.max_counts, resolved, equation.blocks, phased, added is not None
     )
     status = worst(status, solver.status(survey, structure))
-    if isinstance(resolved, Splitting) and any(not (diagonal[k] or powers[k]) for k in phased):
+    if splits and any(not (structure.diagonal[k] or structure.nilpotency[k]) for k in phased):
         # Outside its eigenbasis, the factors of so strong a measurement would cancel badly.
         too_strong = survey.strong & (survey.signal > 4 * math.sqrt(solver.steps))
         status = worst(status, flag(Status.TOO_COARSE, too_strong))
     if equation.has_functions or general:
         status = worst(status, clock.check_resolution())
 
-    strong = survey.strong & isinstance(resolved, Splitting)
+    strong = survey.strong & splits
     basis = None if basis is None else equation.lift(basis)
     leaks = None if leaks is None else array_module(leaks).tile(leaks, equation.blocks)
     judge = planning.profile_of(peak, structure, watch)
@@ -139,7 +138,7 @@ def plan(
         profile=judge,
         precision=timeline.dtype,
         traced=not concrete,
-        **planning.leak_means(leaks, basis, structure.states, sparse=False),
+        **planning.leak_means(leaks, basis, structure.states, system.is_sparse),
         **planning.held_levels(timeline, survey, solver, structure, draws),
     )
     crowded = _room_for_counts(survey, most) if draws and added is not None else np.inf

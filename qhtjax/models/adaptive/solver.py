@@ -78,7 +78,7 @@ class AdaptiveSolver(AbstractBinSolver):
         measured, groups = generator.measured, None
         if self.phased:
             groups = [
-                measure_at_any_phase(measured[channels.start], channels.start, structure)
+                measure_at_any_phase(measured, channels.start, structure)
                 if channels.start in self.phased
                 else measure(measured, channels, structure)
                 for channels in structure.channels_by_detector

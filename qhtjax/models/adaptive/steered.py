@@ -56,8 +56,9 @@ class Settings(NamedTuple):
         return dataclasses.replace(
             generator,
             currents=times(self.turns, generator.currents),
-            local_oscillators=own + added.reshape(added.shape + (1,) * (own.ndim - 1)),
-            displaced=generator.displaced + added[:, None, None] * generator.identity[None],
+            local_oscillators=own.astype(added.dtype)
+            + added.reshape(added.shape + (1,) * (own.ndim - 1)),
+            displaced=generator.displaced + times(added, generator.identity),
         )
 
 

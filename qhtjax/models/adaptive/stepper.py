@@ -20,7 +20,6 @@ from qhtjax.models.modulated import as_matrix
 from qhtjax.models.quantum.stepper import QuantumStepper
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import Noise, Outcome
-from qhtjax.solvers.coordinates import functional
 from qhtjax.solvers.rows import Rows
 from qhtjax.status import Status, flag, worst
 from qhtjax.tracing import complex_dtype, is_differentiated
@@ -65,6 +64,9 @@ class AdaptiveStepper(AbstractStepper):
     @property
     def footprint(self) -> int:
         return self.joint.footprint
+
+    def tile(self, fitting: int, most: int) -> int:
+        return self.joint.tile(fitting, most)
 
     @property
     def state_size(self) -> int:
@@ -170,7 +172,9 @@ class AdaptiveStepper(AbstractStepper):
         generator, order = self.joint.timeline.at_edge(edge), self.equation.channel_order
 
         def one(settings: Settings, vector: Array) -> Array:
-            return (functional(settings.applied_to(generator).signals[order]) * vector[None]).sum(1)
+            return self.joint.states.means(settings.applied_to(generator).signals[order])(
+                vector[:, None]
+            )[:, 0]
 
         settings = self.settings(state, self.time(edge), 1.0)
         return jax.vmap(one, -1)(settings, rows.stack(state.vector))

@@ -108,6 +108,10 @@ class SwitchedEquation(eqx.Module):
         return tables | {len(x) for x in self.system.coefficients if not callable(x) and x.ndim}
 
     @property
+    def is_sparse(self) -> bool:
+        return self.system.is_sparse
+
+    @property
     def has_functions(self) -> bool:
         return self.system.has_functions or any(map(callable, self._tables))
 

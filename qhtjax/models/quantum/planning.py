@@ -110,7 +110,8 @@ def plan(
     leaks = leak_rates(equation, clock, dtype, truncated)
     levels = reach.levels(equation, initial, clock, dtype, purpose, kets)
     equation, initial, leaks = reach.restricted(equation, initial, leaks, levels)
-    equation, bases, basis = _in_best_form(equation, solver, kets, draws, traced_basis)
+    sparse = not isinstance(solver, ExactMap) and (kets or equation.dimension > UNROLLED)
+    equation, bases, basis = in_best_form(equation, solver, sparse, kets, draws, traced_basis)
     centring = centring or needed_centring(equation, clock.dt, dtype)
     watch = kets or dimension > ALL_LEVELS_MATTER
     own_clock = clock if equation.varies else Clock(clock.dt, 1)
@@ -213,14 +214,18 @@ def suits_kets(solver: Any) -> bool:
     return solver is None or (isinstance(solver, Splitting) and solver.steps == 1)
 
 
-def _in_best_form(
-    equation: MasterEquation, solver: AbstractBinSolver, kets: bool, draws: bool, traced_basis: bool
+def in_best_form(
+    equation: MasterEquation,
+    solver: AbstractBinSolver,
+    sparse: bool,
+    kets: bool,
+    draws: bool,
+    traced_basis: bool,
 ) -> tuple[MasterEquation, tuple, Any]:
     """The equation to step, `Bin.bases`, and the basis of all its operators or `None`.
 
     A measurement's own basis keeps the digits of small populations, but can cost the sparsity.
     """
-    sparse = not isinstance(solver, ExactMap) and (kets or equation.dimension > UNROLLED)
 
     def in_form(equation: MasterEquation) -> MasterEquation:
         return (
