@@ -11,10 +11,8 @@ import numpy as np  # noqa: E402
 import pytest  # noqa: E402
 
 # The tests spend their time tracing and compiling, which these settings make about twice as fast.
-# Set `XLA_FLAGS=` to test with XLA's default CPU emitters, as tests/conformance always does. The
-# reset makes XLA read its flags again for each compilation.
-_OLDER_EMITTERS = " --xla_flags_reset=true --xla_cpu_use_fusion_emitters=false"
-_OLDER_EMITTERS *= jax.__version_info__ < (0, 11)
+# Set `XLA_FLAGS=` to test with XLA's default CPU emitters.
+_OLDER_EMITTERS = " --xla_cpu_use_fusion_emitters=false" * (jax.__version_info__ < (0, 11))
 os.environ.setdefault("XLA_FLAGS", "--xla_cpu_parallel_codegen_split_count=1" + _OLDER_EMITTERS)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 gc.set_threshold(100_000, 20, 100)
@@ -55,7 +53,7 @@ def defaults(float32):
 def _share_compiled_code(tmp_path_factory):
     if not jax.config.jax_compilation_cache_dir:
         jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
-        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.05)
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -32,7 +32,7 @@ IN_CI = {
     "counted_chain_3": "tags gaps:jit-grad smooth:jit-vmap",
     "chain_20": "errors",
     "decay_ladder": "log_likelihood:vmap",
-    "diffusion": "smooth stratonovich errors:jit-grad",
+    "diffusion": "smooth stock stratonovich errors:jit-grad",
     "gaussian": "filter gaps retrofilter simulate stream:jit-grad stratonovich:jit-vmap-grad"
     " errors:jit-grad",
     "pulsed_gaussian": "smooth",
@@ -44,7 +44,7 @@ IN_CI = {
     "detected_gaussian": "gaps",
     "detected_chain": "stream",
     "detected_qubit": "log_likelihood:jit-grad",
-    "rabi_10_megahertz": "log_likelihood log_likelihood:jit",
+    "rabi_10_megahertz": "log_likelihood log_likelihood:jit log_likelihood:grad",
     "transmon_pi_pulse": "log_likelihood:grad",
     "telegraph_10_sigma": "log_likelihood log_likelihood:jit",
     "kerr_cavity_40": "log_likelihood:jit",

@@ -1,3 +1,5 @@
+"""JAX's default settings and XLA's default CPU emitters, which need a process of their own."""
+
 import gc
 import itertools
 import os
@@ -5,26 +7,10 @@ import os
 import jax
 import pytest
 
-_DEFAULTS = {
-    "jax_enable_x64": False,
-    "jax_numpy_rank_promotion": "allow",
-    "jax_numpy_dtype_promotion": "standard",
-}
-
-
-@pytest.fixture(autouse=True, scope="module")
-def _as_users_run_it():
-    """JAX's default settings, for all threads, and XLA's default CPU emitters."""
-    before = {name: getattr(jax.config, name) for name in _DEFAULTS}
-    flags = os.environ.get("XLA_FLAGS", "").replace("fusion_emitters=false", "fusion_emitters=true")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("XLA_FLAGS", flags)
-        for name, value in _DEFAULTS.items():
-            jax.config.update(name, value)
-        yield
-    for name, value in before.items():
-        jax.config.update(name, value)
-
+os.environ["XLA_FLAGS"] = "--xla_cpu_parallel_codegen_split_count=1"
+jax.config.update("jax_enable_x64", False)
+jax.config.update("jax_numpy_rank_promotion", "allow")
+jax.config.update("jax_numpy_dtype_promotion", "standard")
 
 _TESTS = itertools.count(1)
 

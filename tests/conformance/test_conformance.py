@@ -20,8 +20,6 @@ from tests.conformance.kinds import KINDS
 from tests.conformance.operations import MEMBERS, OPERATIONS, OTHER, RIVAL, Case
 from tests.conformance.sampling import SAMPLED, contract, trajectories
 
-pytestmark = pytest.mark.slow
-
 _EVERY_MODEL = ["filter", "log_likelihood", "stream", "trajectories"]
 _EVERY_MODEL += ["simulate", "expectation", "errors"]
 _KEYS = 16  # over which a sampled derivative is repeated for its error bar

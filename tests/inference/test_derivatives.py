@@ -269,16 +269,6 @@ def test_a_coefficient_may_close_over_a_parameter():
     assert jax.grad(function)(1.0) == approx((function(1.0001) - function(0.9999)) / 2e-4, rel=1e-6)
 
 
-def test_derivative_through_simulated_currents():
-    def excitation(omega):
-        result = qht.simulate(atom(omega, 0.7), key=KEY, dt=0.1, duration=1, trajectories=16)
-        return result.final_state[:, 0, 0].real.mean()
-
-    assert jax.grad(excitation)(2.0) == approx(
-        (excitation(2.0001) - excitation(1.9999)) / 2e-4, rel=1e-6
-    )
-
-
 WRONG = {
     "sampled clicks.*qht.expectation": lambda omega: qht.simulate(
         atom(omega, 1.0, qht.Counter), key=KEY, dt=0.1, duration=1

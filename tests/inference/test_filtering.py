@@ -1,4 +1,3 @@
-import equinox as eqx
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -7,7 +6,7 @@ from numpy.testing import assert_allclose
 
 import qhtjax as qht
 from qhtjax.operators import destroy, excited, fock, ground, sigma_minus, sigma_x, sigma_y, sigma_z
-from tests.support import KEY, approx, assert_mean, atom, costly, mean_state, random_model
+from tests.support import KEY, approx, assert_mean, atom, mean_state
 
 MIXED = qht.QuantumModel(
     hamiltonian=sigma_x,
@@ -85,19 +84,6 @@ def test_stream_remembers_that_earlier_bins_mixed_the_state():
     assert_allclose(state.state, qht.filter(model, record).final_state, atol=1e-12)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("model", costly([MIXED, atom(2.0, 0.7, qht.Heterodyne)], 0))
-def test_tracing_changes_no_result(model):
-    def run(model):
-        result = qht.simulate(model, key=KEY, dt=0.05, duration=2, trajectories=5)
-        return result.record, result.final_state, qht.log_likelihood(model, result.record)
-
-    for found, expected in zip(
-        *map(jax.tree.leaves, (eqx.filter_jit(run)(model), run(model))), strict=True
-    ):
-        assert_allclose(found, expected, atol=1e-10)
-
-
 def test_record_noise_is_that_of_the_bin_whatever_the_substeps():
     result = qht.simulate(
         atom(0.0),
@@ -126,16 +112,6 @@ def test_click_times_are_not_distorted(float32):
     counts = qht.simulate(model, key=KEY, dt=0.5, duration=2, trajectories=50_000).record.counts
     assert counts.sum((1, 2)).max() == 1
     assert_mean(counts[..., 0], -np.diff(np.exp(-0.5 * np.arange(5))))
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(
-    "seed, dimension, detectors", costly([(0, 2, "hhhc"), (1, 4, "H"), (2, 5, "cc")], 0)
-)
-def test_mean_conditional_state_solves_the_master_equation(seed, dimension, detectors):
-    model = random_model(seed, dimension, detectors)
-    result = qht.simulate(model, key=KEY, dt=0.05, duration=1, trajectories=3000)
-    assert_mean(result.final_state, mean_state(model, 1.0), sigmas=4.5, bias=2e-4)
 
 
 @pytest.mark.slow

@@ -71,29 +71,6 @@ def telegraph(rate, **emission):
     return qht.MarkovModel(rates=rates, initial=[0.3, 0.7], **emission)
 
 
-@pytest.mark.slow
-def test_a_markov_gap_and_its_gradient_sum_over_the_counts():
-    record = qht.Record(counts=COUNTS, **PARTIAL)
-
-    def by_hand(rate):
-        generator, clicks = rate * np.array([[-1.0, 2], [1, -2]]), np.diag([9.0, 1])
-        ladder = np.kron(np.eye(16), generator - clicks) + np.kron(np.eye(16, k=-1), clicks)
-        maps = scipy.linalg.expm(DT * ladder)[:, :2].reshape(16, 2, 2)
-        total = 0
-        for counts, gaps, length in zip(COUNTS[..., 0], GAPS, LENGTHS, strict=True):
-            weights = np.array([0.3, 0.7])
-            for bin in range(length):
-                weights = (maps.sum(0) if gaps[bin] else maps[counts[bin]]) @ weights
-            total += np.log(weights.sum())
-        return total
-
-    def total(rate):
-        return qht.log_likelihood(telegraph(rate, click_rates=[9.0, 1]), record).sum()
-
-    slope = (by_hand(3.0001) - by_hand(2.9999)) / 2e-4
-    np.testing.assert_allclose(jax.jit(jax.value_and_grad(total))(3.0), [by_hand(3), slope], 1e-6)
-
-
 def drifting(decay, strength=3.0):
     return qht.GaussianModel(
         dynamics=[[-decay]],

@@ -1,6 +1,5 @@
 import itertools
 
-import jax.numpy as jnp
 import numpy as np
 import pytest
 import scipy.linalg
@@ -50,25 +49,6 @@ def test_the_hidden_path_and_the_record_have_their_joint_law():
         np.add.at(found, tuple(paths[(counts == record).all(1)].T), 1)
         # Poisson errors, for 8 × 27 cells; a forbidden path never occurs.
         assert (abs(found - 40_000 * expected) <= 4.5 * np.sqrt(40_000 * expected)).all()
-
-
-@pytest.mark.slow
-def test_a_diffusion_is_smoothed_as_the_gaussian_model_is(float32):
-    grid = qht.DiffusionModel(
-        drift=lambda x: -x,
-        diffusion=1.0,
-        observation=lambda x: x,
-        initial=lambda x: jnp.exp(-(x**2)),
-        grid=qht.Axis(-5, 5, 50),
-    )
-    exact = qht.GaussianModel(
-        dynamics=-1, process_noise=1, observation=1, initial_mean=0, initial_covariance=0.5
-    )
-    record = qht.Record(dt=0.05, increments=np.random.default_rng(0).normal(0.05, 0.22, 40))
-    found, expected = (qht.smooth(model, record) for model in (grid, exact))
-    np.testing.assert_allclose(found.means, expected.means, atol=1e-3)
-    variances = np.asarray(found.states) @ grid.points**2 - np.asarray(found.means[:, 0]) ** 2
-    np.testing.assert_allclose(variances, expected.states.covariance[:, 0, 0], atol=1e-3)
 
 
 @pytest.mark.slow

@@ -4,13 +4,7 @@ import scipy.linalg
 
 import qhtjax as qht
 from qhtjax.operators import sigma_minus, sigma_z
-from tests.support import assert_states, atom, random_model, superoperators
-
-
-def joint(filtered, effects):
-    """ln tr(ρ̃E) at each edge."""
-    overlaps = np.einsum("...ij,...ji->...", filtered.states, effects.effects).real
-    return np.log(overlaps) + filtered.running_log_likelihood + effects.log_scales
+from tests.support import atom, random_model, superoperators
 
 
 def count_maps(model, dt):
@@ -35,22 +29,6 @@ def test_effects_of_counts_are_the_products_of_the_exact_maps():
     assert float(result.log_likelihood) == pytest.approx(
         np.log(np.trace(expected[0] @ model.initial).real)
     )
-
-
-@pytest.mark.slow
-def test_the_state_times_the_effect_is_constant():
-    rng, model = np.random.default_rng(0), random_model(2, 4, "hc")
-    record = qht.Record(
-        dt=0.1,
-        increments=rng.normal(size=(3, 12, 1)) * 0.1**0.5,
-        counts=rng.poisson(0.3, (3, 12, 1)),
-    )
-    filtered = qht.filter(model, record)
-    effects = qht.retrofilter(model, record)
-    assert_states(effects.effects, 1e-12)
-    expected = np.broadcast_to(filtered.log_likelihood[:, None], (3, 13))
-    np.testing.assert_allclose(joint(filtered, effects), expected, atol=1e-11)
-    np.testing.assert_allclose(effects.log_likelihood, filtered.log_likelihood, atol=1e-11)
 
 
 def test_a_long_record_is_stable_in_float32(float32):

@@ -1,6 +1,5 @@
 """The Zakai filter, against Kalman-Bucy filters and closed forms."""
 
-import diffrax
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -193,27 +192,6 @@ def test_a_coarse_bin_takes_substeps():
     assert abs(qht.log_likelihood_ratio(exact, on_grid, record)) < 0.05
     with pytest.raises(ValueError, match="too coarse"):
         qht.log_likelihood(on_grid, record, solver=qht.Splitting(substeps=1))
-
-
-@pytest.mark.parametrize(
-    "solver", [pytest.param(diffrax.ItoMilstein(), marks=pytest.mark.slow), diffrax.Heun()]
-)
-def test_terms_in_a_plain_diffeqsolve(solver):
-    model, dt, bins = wells(), 1 / 1024, 512
-
-    @jax.vmap
-    def solve(key):
-        path = diffrax.VirtualBrownianTree(0, bins * dt, dt / 2, (1,), key)
-        terms = model.terms(path, stratonovich=isinstance(solver, diffrax.Heun))
-        solution = diffrax.diffeqsolve(terms, solver, 0, bins * dt, dt, model.to_coordinates())
-        return solution.ys[0], jnp.diff(
-            jax.vmap(path.evaluate)(dt * jnp.arange(bins + 1.0)), axis=0
-        )
-
-    weights, increments = solve(jax.random.split(KEY, 4))
-    weights = model.from_coordinates(weights)
-    expected = qht.log_likelihood(model, qht.Record(dt=dt, increments=increments))
-    np.testing.assert_allclose(np.log(weights.sum(1)), expected, atol=2e-3)
 
 
 @pytest.mark.parametrize(

@@ -98,18 +98,6 @@ def test_simulated_records_have_the_exact_law():
     )
 
 
-def test_stream_and_tracing_equal_the_whole():
-    model = random_gaussian(3)
-    record = qht.simulate(model, key=KEY, dt=0.1, duration=60, trajectories=3).record
-    whole, pieces = qht.filter(model, record), qht.stream(model, dt=0.1)
-    state = pieces.update(pieces.update(pieces.init(), record.window(0, 3)), record.window(3))
-    assert_allclose(state.log_likelihood, whole.log_likelihood, atol=1e-9)
-    assert_allclose(state.state.covariance, whole.final_state.covariance, atol=1e-11)
-    assert_allclose(
-        eqx.filter_jit(qht.log_likelihood)(model, record), whole.log_likelihood, atol=1e-9
-    )
-
-
 @pytest.mark.slow
 def test_time_dependent_matrices():
     """A still variable seen with the gain g(t) gives the signals x·∫g dt."""
