@@ -215,11 +215,21 @@ def with_tangent(function: Callable[[Any], T], tangent: Callable[[Any], T], valu
     return wrapped(value)
 
 
+def largest_member(count: Array) -> Array:
+    """The largest `count` among the members of a `vmap`, so that they can share a loop."""
+    return count if _inside_kernel.get() else unvmap_max(count)
+
+
+def largest_or_bound(values: Array, bound: Array) -> Array:
+    """The largest of the trajectories' `values`; in the GPU kernel, which sees one, a `bound`."""
+    return bound if _inside_kernel.get() else values.max()
+
+
 def bounded_loop(times: Array, step: Callable[[Array, T], T], carry: T, most: int) -> T:
     """`jax.lax.fori_loop` for a traced number of `times` up to `most`, which has a reverse mode."""
 
     # Under `vmap`, a branch that differs between members would be taken every time.
-    longest = times if _inside_kernel.get() else unvmap_max(times)
+    longest = largest_member(times)
 
     def maybe(carry: T, index: Array) -> tuple[T, None]:
         def taken(carry: T) -> T:

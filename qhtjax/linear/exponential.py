@@ -14,14 +14,13 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.special
-from equinox.internal import unvmap_max
 from jax import Array
 from jax.interpreters import ad
 
 from qhtjax.linear import native
 from qhtjax.linear.pattern import Pattern
 from qhtjax.linear.product import SparseMap, as_columns, as_trajectories, define, jvp_of
-from qhtjax.tracing import array_module, full_precision
+from qhtjax.tracing import array_module, full_precision, largest_member
 
 _REACH = 3.0  # the largest norm in one step, beyond which the terms would cancel
 LARGEST_NORM = 2e4 * _REACH
@@ -81,7 +80,7 @@ def evolve(
     """
     dtype = vectors.dtype
     size, time = jax.lax.stop_gradient((size, jnp.asarray(time, dtype)))
-    steps, degree = map(unvmap_max, polynomial(Size(*(time * x for x in size)), dtype))
+    steps, degree = map(largest_member, polynomial(Size(*(time * x for x in size)), dtype))
     highest = _LEAST_DEGREE + len(_largest_norms(_tolerances(dtype)[1])) + more
     counts = jnp.stack([steps, degree + more])
     return _evolve(generator, vectors, counts, time / steps.astype(dtype), highest=highest)

@@ -64,13 +64,21 @@ def multiply_by_sum(pattern: Pattern, terms: SparseMap, weights: Array, vector: 
 
 
 def _with_numpy(pattern: Pattern, table: np.ndarray, vector: np.ndarray) -> np.ndarray:
-    terms = table[pattern.slots] * vector[pattern.columns]
-    if terms.ndim == 1:
+    if table.ndim == 1:  # SciPy's checks would cost more than the sum
+        terms = table[pattern.slots] * vector[pattern.columns]
         return np.bincount(pattern.rows, terms, pattern.sizes[0]).astype(terms.dtype)
-    ones = np.ones(len(pattern), terms.dtype), np.arange(len(pattern)), pattern.compressed[0]
-    sums = scipy.sparse.csr_array(ones, shape=(pattern.sizes[0], len(pattern)))
-    flat = terms.reshape(len(terms), math.prod(terms.shape[1:]))
-    return (sums @ flat).reshape(pattern.sizes[0], *terms.shape[1:])
+    (size, _, columns), starts = pattern.sizes, pattern.compressed[0]
+    if math.prod(table.shape[1:]) != 1:  # each entry becomes a column
+        vector = table[pattern.slots] * vector[pattern.columns]
+        parts, columns = (
+            (np.ones(len(pattern), vector.dtype), np.arange(len(pattern))),
+            len(pattern),
+        )
+    else:
+        parts = table.ravel()[pattern.slots], pattern.columns
+    flat = vector.reshape(len(vector), math.prod(vector.shape[1:]))
+    result = scipy.sparse.csr_array((*parts, starts), shape=(size, columns)) @ flat
+    return result.reshape(size, *vector.shape[1:])
 
 
 def with_gathers(pattern: Pattern, table: Array, vector: Array, summed: bool) -> Array:

@@ -17,7 +17,7 @@ from qhtjax.models.mixture.model import MixtureModel
 from qhtjax.models.quantum import equation as quantum
 from qhtjax.models.quantum import truncation
 from qhtjax.models.quantum.model import QuantumModel
-from qhtjax.models.quantum.stepper import Readout, as_observables
+from qhtjax.models.quantum.stepper import Readout, are_hermitian, as_observables
 from qhtjax.solvers.clicks.flow import ClickFlow
 from qhtjax.solvers.coordinates import functional, to_coordinates, to_matrix
 from qhtjax.status import Status, flag, worst
@@ -65,7 +65,7 @@ class Counting(NamedTuple):
         if isinstance(model, MarkovModel):
             return apply(chain_observables(observables, model.points, model.shape), coordinates)
         matrices = list(map(dense, as_observables(observables, model.dimension)))
-        real = is_concrete(matrices) and all(quantum.is_hermitian(np.asarray(x)) for x in matrices)
+        real = are_hermitian(matrices)
         readout = Readout.of(array_module(matrices).asarray(matrices, complex_dtype(dtype)), real)
         means = apply(readout.real.entries, coordinates)
         if readout.imaginary is None:

@@ -97,7 +97,19 @@ class AbstractFilter(AbstractModel):
         return real_dtype(*filter(eqx.is_inexact_array, jax.tree.leaves(_with_arrays(self))))
 
     def initial_memory(self) -> Any:
-        return _in_precision(self.init(), self.dtype)
+        return self._first_memory(self.dtype)
+
+    def _first_memory(self, dtype: Any) -> Any:
+        """That of `init`, made real or complex wherever `update` will make it so."""
+        (currents, counters), one = self.channels, np.ones((), dtype)
+        bin = one, one, np.zeros(currents, dtype), np.zeros(counters, np.int32)
+        memory = jax.tree.map(jnp.asarray, _in_precision(self.init(), dtype))
+        while True:
+            after = jax.eval_shape(lambda x: self.update(x, *map(jnp.asarray, bin))[0], memory)
+            wider = jax.tree.map(lambda x, y: _widened(x, y, dtype), memory, after)
+            before, memory = memory, wider
+            if jax.tree.all(jax.tree.map(lambda x, y: x.dtype == y.dtype, before, memory)):
+                return memory
 
     def initial_state(self) -> Any:
         return self.state(self.initial_memory())
@@ -125,9 +137,18 @@ def _in_precision(tree: Any, dtype: Any) -> Any:
     return jax.tree.map(cast, tree)
 
 
+def _widened(array: Array, other: Any, dtype: Any) -> Array:
+    wide = np.promote_types(array.dtype, other.dtype)
+    return array.astype({"f": dtype, "c": complex_dtype(dtype)}.get(wide.kind, wide))
+
+
 class State(NamedTuple):
     memory: Any
     overflowed: Array  # whether a bin held more counts than rival models were planned for
+
+    def each(self, function: Callable[[Any], Any]) -> Any:
+        """`function` of each trajectory's memory, along a first axis."""
+        return jax.vmap(lambda state: function(state.memory), -1)(self)
 
 
 class _Readout(eqx.Module):
@@ -137,7 +158,7 @@ class _Readout(eqx.Module):
         def means(memory: Any) -> Array:
             return jnp.stack([stepper.model.expect(memory, each) for each in self.observables])
 
-        return jax.vmap(means, -1)(state.memory)
+        return state.each(means)
 
 
 class FilterStepper(AbstractStepper):
@@ -179,7 +200,7 @@ class FilterStepper(AbstractStepper):
 
     def start(self, lanes: int, memory: Any = None) -> State:
         if memory is None:
-            memory = jax.vmap(lambda: self.model.init(), axis_size=lanes)()
+            memory = jax.vmap(lambda: self.model._first_memory(self.dtype), axis_size=lanes)()
         memory = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), _in_precision(memory, self.dtype))
         return State(memory, jnp.zeros(lanes, bool))
 
@@ -223,10 +244,10 @@ class FilterStepper(AbstractStepper):
         return jax.tree.map(lambda x: jnp.moveaxis(x, -1, 0), state.memory)
 
     def expose(self, state: State, edge: Array) -> Any:
-        return jax.vmap(lambda memory: self.model.state(memory), -1)(state.memory)
+        return state.each(self.model.state)
 
     def signals(self, state: State, edge: Array) -> Array:
-        return jax.vmap(lambda x: self.model.signals(x, self.prepare(edge)), -1)(state.memory)
+        return state.each(lambda memory: self.model.signals(memory, self.prepare(edge)))
 
     def readout(self, observables: Sequence[Any]) -> Callable[..., Array]:
         return _Readout(_in_precision(list(map(jnp.asarray, observables)), self.dtype))

@@ -65,9 +65,14 @@ def count_limit(
     return limit
 
 
+def largest_mean(max_counts: int) -> float:
+    """The mean number of clicks in a bin up to which more than `max_counts` are negligible."""
+    return scipy.special.gammaincinv(max_counts + 1, 2 * NEGLIGIBLE).item()
+
+
 def may_overflow(mean: Array, max_counts: int) -> Array:
     """Whether more than `max_counts` clicks in a bin are too likely to leave out."""
-    return mean > scipy.special.gammaincinv(max_counts + 1, 2 * NEGLIGIBLE).item()
+    return mean > largest_mean(max_counts)
 
 
 def count_powers(counters: int, max_counts: int) -> Powers:

@@ -184,11 +184,15 @@ def profile(generator: Generator, structure: Structure | None = None) -> Profile
     centres = diagonal(operators).astype(watched.dtype)
     outside = squares(operators @ vectors - centres[..., None] * vectors)
 
-    def brackets(own: np.ndarray, others: Operator, scale: Any) -> tuple[Any, Any]:
-        """The commutators of the currents `own` with `others`, and the nested ones."""
-        left, right = operators[np.append(own, own + count)], concatenate([others, dagger(others)])
+    def brackets(own: np.ndarray, right: Operator, scale: Any) -> tuple[Any, Any]:
+        """The commutators of the currents `own`, and then of their adjoints, with `right`.
+
+        Also the nested ones.
+        """
+        left = operators[np.append(own, own + count)]
         start = np.broadcast_to(vectors[0], (2 * len(own), *vectors.shape[1:]))
         powers = [start, left @ start]
+        right = right if isinstance(right, Sparse) else right.reshape(-1, size, size)
         moved = xp.split(right @ xp.concatenate([*powers, left @ powers[1]], -1), 3, -1)
         first = left @ moved[0] - moved[1]
         nested = squares(left @ (first - moved[1]) + moved[2])
@@ -199,13 +203,12 @@ def profile(generator: Generator, structure: Structure | None = None) -> Profile
     currents = np.arange(len(generator.currents))
     found = [(outside[:0], outside[:0])]
     if len(currents):
-        energy = generator.hamiltonian[None][0 * currents]
-        found.append(brackets(currents, energy, norm(energy)))
+        found.append(brackets(currents, generator.hamiltonian, norm(generator.hamiltonian)))
     own, places = np.nonzero(present[currents])
     if len(own):
         jumps = flow.jumps[partners[own, places]]
         jumps = concatenate([jumps, dagger(jumps)])
-        found.append(brackets(np.tile(own, 2), jumps, norm(jumps)))
+        found.append(brackets(np.tile(own, 2), concatenate([jumps, dagger(jumps)]), norm(jumps)))
     commutators, nested = (xp.concatenate(each) for each in zip(*found, strict=True))
     return Profile(curvature, outside, centres[:count], commutators, nested, *unheld)
 

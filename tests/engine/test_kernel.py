@@ -114,6 +114,7 @@ IN_CI = {
     "chain, current": (Schedule(BINS, 14), False),
     "chain, clicks": (Schedule(BINS, 14), False),
     "steered beam": (Schedule(BINS, 14), False),
+    "steered atom": (Schedule(9, 9), False),
 }
 
 

@@ -56,3 +56,33 @@ def test_what_needs_a_missing_method_names_it():
         qht.retrofilter(model, record)
     with pytest.raises(ValueError, match="`step_error`"):
         qht.error_probabilities(model, Blinking(0.4), trajectories=256, sampler="tilted", **RUN)
+
+
+class Turning(qht.AbstractFilter):
+    """Starts from whole numbers, which become real and then complex. Its record is white noise."""
+
+    channel_kinds = ("current",)
+
+    def init(self):
+        return 1, 0
+
+    def update(self, memory, time, dt, increments, counts):
+        return (memory[0] * (0.5 + 0.5j), memory[0] + memory[1]), 0.0
+
+    def sample(self, memory, time, dt, normals, uniforms):
+        return dt**0.5 * normals, ()
+
+
+class Forgetful(Turning):
+    def init(self):
+        return ()
+
+    def update(self, memory, time, dt, increments, counts):
+        return (), increments[0] - dt / 2
+
+
+def test_the_memory_may_change_its_type_or_be_empty(defaults):
+    powers = (0.5 + 0.5j) ** np.arange(5)
+    assert_allclose(qht.simulate(Turning(), **RUN).final_state, (powers[4], powers[:4].sum()))
+    record = qht.Record(dt=0.5, increments=[0.3, 0.9])
+    assert_allclose(qht.filter(Forgetful(), record).log_likelihood, 0.7, 1e-6)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import scipy.linalg
 import scipy.sparse
+import scipy.special
 import scipy.stats
 from numpy.testing import assert_allclose
 
@@ -454,3 +455,40 @@ def test_kets_refuse_a_bin_that_hides_when_a_click_came():
     large = embedded([qht.Counter(FIRST)], 20)[1]
     with pytest.raises(ValueError, match="too coarse"):
         qht.log_likelihood(large, qht.Record(dt=0.05, counts=[0, 1]))
+
+
+def test_an_expectation_keeps_both_parts_of_an_operator_that_is_not_hermitian():
+    a, levels = destroy(12), np.arange(12)
+    coherent = 0.5j**levels / np.sqrt(scipy.special.factorial(levels)) * np.exp(-1 / 8)
+    model = qht.QuantumModel(initial=coherent, detectors=[qht.Counter(a, efficiency=0.5)])
+    run = {"key": KEY, "dt": 0.1, "duration": 1, "trajectories": 8, "observables": [a]}
+    found = qht.expectation(model, lambda run: run.expectations[-1, 0].imag, **run)
+    assert found.value == approx(0.5 * np.exp(-0.5), abs=1e-6)
+
+
+def test_the_top_of_an_oscillator_is_watched_in_the_basis_of_a_quadrature():
+    a, record = destroy(20), qht.Record(dt=0.05, increments=[0.1, -0.2, 0.3, 0.1])
+    detector = qht.Homodyne((a + a.T) / 2, efficiency=0.5)
+    model = qht.QuantumModel(initial=fock(20, 0), detectors=[detector])
+    spread = 1 + 0.5 * 0.2  # of the sum of the record, over that of white noise
+    expected = 0.3**2 / 0.2 * (1 - 1 / spread) / 2 - np.log(spread) / 2
+    assert qht.log_likelihood(model, record) == approx(expected, abs=1e-8)
+
+
+@slow
+@pytest.mark.parametrize("kind", ["traced", "sum"])
+def test_a_strong_measurement_of_a_lossless_spin_is_exact_however_it_is_written(kind):
+    m, record = np.arange(-3.0, 4), qht.Record(dt=0.1, increments=[2.5, 2.0, 2.6])
+    lower = np.diag(np.sqrt(12 - m[1:] * m[:-1]), 1)
+    x, y = (lower + lower.T) / 2, (lower - lower.T) / 2j
+    initial = np.linalg.eigh(0.6 * x + 0.8 * y)[1] @ np.full(7, 7**-0.5)
+
+    def likelihood(operator):
+        model = qht.QuantumModel(initial=initial, detectors=[qht.Homodyne(operator)])
+        return qht.log_likelihood(model, record)
+
+    if kind == "traced":
+        found = jax.jit(likelihood)(0.6 * x + 0.8 * y)
+    else:
+        found = likelihood(qht.Modulated(0.6, x) + qht.Modulated(0.8, y))
+    assert found == approx(scipy.special.logsumexp(2 * m * 7.1 - 2 * m**2 * 0.3) - np.log(7))

@@ -8,7 +8,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-import scipy.special
 from jax import Array
 
 from qhtjax.models.adaptive.solver import FEW_LEVELS, AdaptiveSolver
@@ -26,7 +25,7 @@ from qhtjax.models.quantum.structure import own_basis, rotate
 from qhtjax.models.quantum.timeline import Timeline
 from qhtjax.models.quantum.truncation import Truncated, leak_rates
 from qhtjax.solvers.coordinates import to_coordinates
-from qhtjax.solvers.counts import NEGLIGIBLE, count_limit, likely_counts, may_overflow
+from qhtjax.solvers.counts import count_limit, largest_mean, likely_counts, may_overflow
 from qhtjax.solvers.exact import ExactMap
 from qhtjax.solvers.solver import AbstractBinSolver
 from qhtjax.solvers.splitting import Splitting
@@ -178,5 +177,4 @@ def _first_oscillators(general: Sequence[Wired], clock: Clock, dtype: Any) -> fl
 
 def _room_for_counts(survey: Survey, max_counts: int) -> Any:
     """The largest `Σ|α|²dt` at which more than `max_counts` clicks in a bin are negligible."""
-    mean = scipy.special.gammaincinv(max_counts + 1, 2 * NEGLIGIBLE).item()
-    return (mean**0.5 - survey.clicks**0.5) ** 2
+    return (largest_mean(max_counts) ** 0.5 - survey.clicks**0.5) ** 2

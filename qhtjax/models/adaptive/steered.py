@@ -20,10 +20,7 @@ from qhtjax.linear.sparse import norm, times
 from qhtjax.solvers import rows
 from qhtjax.solvers.bin_map import AbstractBinMap, Noise, Outcome, Structure
 from qhtjax.solvers.coordinates import populations
-from qhtjax.solvers.counts import (
-    count_powers,
-    draw_counts,
-)
+from qhtjax.solvers.counts import count_powers, draw_counts, largest_mean
 from qhtjax.solvers.generator import Generator, back_action
 from qhtjax.solvers.ladder import AppliedCountsStage
 from qhtjax.solvers.ramps import SLICES
@@ -33,6 +30,7 @@ from qhtjax.solvers.series import Powers, raised, rank
 from qhtjax.solvers.solver import AbstractBinSolver, Bin
 from qhtjax.solvers.stages import AbstractStage
 from qhtjax.solvers.substeps import Substeps
+from qhtjax.tracing import held, largest_or_bound
 
 
 class Settings(NamedTuple):
@@ -171,6 +169,7 @@ class DisplacedCountsStage(AbstractStage, AbstractSteered):
     cross: Array
     centres: Array
     efficiencies: Array
+    largest: Array  # the norm of `quiet` under any oscillators that draws have room for
     max_counts: int = eqx.field(static=True)
     settings: Any = None
 
@@ -188,7 +187,9 @@ class DisplacedCountsStage(AbstractStage, AbstractSteered):
         quiet += decay * jnp.eye(len(quiet), dtype=quiet.dtype)
         clicks = jnp.stack([click.matrix for click in centred.clicks])
         efficiencies = generator.counter_efficiencies
-        return cls(quiet, decay, clicks, cross, centres, efficiencies, max_counts)
+        amplitudes = abs(held(centres)) + largest_mean(max_counts) ** 0.5
+        largest = norm(quiet) + (amplitudes * norm(cross).sum(1)).sum()
+        return cls(quiet, decay, clicks, cross, centres, efficiencies, largest, max_counts)
 
     def _evolve(self, state: Rows) -> tuple[Array, Array]:
         """The `(counts, d², lanes)` states, and the `(counts, lanes)` logs of their scales.
@@ -211,7 +212,7 @@ class DisplacedCountsStage(AbstractStage, AbstractSteered):
         start = jnp.zeros((powers.size, *vectors.shape), vectors.dtype).at[0].set(vectors)
         log_factorials = scipy.special.gammaln(exponents + 1).sum(1, keepdims=True)
         logs = exponents @ jnp.log(rates) - log_factorials - self.decay - steady.sum(0)[0]
-        size = norm(jnp.moveaxis(quiet, -1, 0)).max()
+        size = largest_or_bound(norm(jnp.moveaxis(quiet, -1, 0)), self.largest)
         ladder = _Ladder(quiet, clicks, powers)
         return evolve(ladder, start, Size(size, size), more=2 * self.max_counts), logs
 

@@ -8,7 +8,7 @@ import jax
 import numpy as np
 
 from qhtjax.linear.exponential import polynomial_passes
-from qhtjax.linear.sparse import Sparse, dense
+from qhtjax.linear.sparse import Sparse, concatenate, dense
 from qhtjax.models.interface import LONGEST_BLOCK, Clock, Purpose
 from qhtjax.models.modulated import is_known, lift_functions, terms
 from qhtjax.models.quantum import reach
@@ -24,6 +24,7 @@ from qhtjax.models.quantum.stepper import (
     UNROLLED,
     Embedding,
     QuantumStepper,
+    are_hermitian,
     as_observables,
     stepped_operators,
 )
@@ -135,10 +136,11 @@ def plan(
             and not kets
             and _acts_sparsely(structure, equation)
         ):
-            wanted = purpose.observables
-            if wanted is not None:
-                wanted = as_observables(wanted, dimension)
-                wanted = wanted and stepped_operators(wanted, levels, basis, True, dtype)
+            # In another basis, the weight at a truncated top depends on the coherences.
+            wanted = purpose.observables if leaks is None or basis is None else None
+            if wanted is not None and (wanted := as_observables(wanted, dimension)):
+                read = stepped_operators(wanted, levels, basis, True, dtype)
+                wanted = read if are_hermitian(wanted) else concatenate([read, read * -1j])
             states = reach.coordinates(peak, None if clock.piece else state, wanted)
             structure = dataclasses.replace(structure, states=states)
         tabulate = _tabulates(
@@ -155,7 +157,8 @@ def plan(
         return structure, structure.states.from_arrays(state[None])[:, 0].astype(dtype)
 
     # Kets change no result if each bin has one Kraus operator, which sub-steps would not.
-    alike = purpose is not None and not clock.piece and _may_be_kets(equation, initial, solver)
+    alike = purpose is not None and not clock.piece and is_concrete(basis)
+    alike = alike and _may_be_kets(equation, initial, solver)
     structure, start = structure_for(kets or alike)
     judge = profile_of(peak, structure, not timeline.judged)
     if judge is not None and not watch:
@@ -319,7 +322,8 @@ def structure_of(
             degrees.append(0)
             continue
         quanta = _UNKNOWN_QUANTA if signal is None else sources.count(sources[k]) * signal**2 / 4
-        degree = max(2, min(needed_degree(quanta, dtype), (powers[k] or np.inf) - 1))
+        needed = max(needed_degree(quanta, dtype), size * (size <= ALL_LEVELS_MATTER))
+        degree = max(2, min(needed, (powers[k] or np.inf) - 1))
         labels.append(None)
         degrees.append(int(degree) * (kets or (not centred and _lowers(operator))))
     commuting, clashes = analysis.currents_commute(equation), analysis.clashes(equation)
@@ -346,8 +350,22 @@ def _acts_sparsely(structure: Structure, equation: MasterEquation) -> bool:
 def _may_be_kets(equation: MasterEquation, initial: Any, solver: AbstractBinSolver) -> bool:
     if not suits_kets(solver) or equation.counters:
         return False
-    large = equation.dimension > ALL_LEVELS_MATTER
-    return large and loses_nothing(equation, initial) and analysis.currents_commute(equation)
+    if equation.dimension <= ALL_LEVELS_MATTER or not loses_nothing(equation, initial):
+        return False
+    return analysis.currents_commute(equation) and all(
+        map(_alike_on_kets, equation.current_operators)
+    )
+
+
+def _alike_on_kets(operator: Any) -> bool:
+    """A normal operator can be measured strongly, for which kets need its eigenbasis."""
+    if analysis.is_diagonal(operator) or analysis.nilpotency(operator):
+        return True
+    first, *others = terms(operator)
+    if others or not is_concrete(first.operator):
+        return False
+    normal = analysis.commute(operator, operator, adjoint=True)
+    return not normal or analysis.own_basis(operator) is not None
 
 
 def _draws_mixtures(structure: Structure) -> bool:

@@ -112,6 +112,10 @@ def as_observables(observables: Sequence[Any], dimension: int) -> list[Any]:
     return matrices
 
 
+def are_hermitian(matrices: Sequence[Any]) -> bool:
+    return is_concrete(matrices) and all(is_hermitian(jax.device_get(x)) for x in matrices)
+
+
 def stepped_operators(
     matrices: Sequence[Any], levels: Any, basis: Any, sparse: bool, dtype: Any
 ) -> Operator:
@@ -444,9 +448,8 @@ class QuantumStepper(AbstractStepper):
         matrices = as_observables(
             observables, self.embedding.dimension if self.embedding else self.structure.dimension
         )
-        real = is_concrete(matrices) and all(is_hermitian(jax.device_get(x)) for x in matrices)
         operators = stepped_operators(matrices, levels, self.basis, self._is_sparse, self.dtype)
-        return Readout.of(operators, real, self.states)
+        return Readout.of(operators, are_hermitian(matrices), self.states)
 
     def review(self, state: State, drawn: bool) -> Array:
         status = np.int32(Status.OK)

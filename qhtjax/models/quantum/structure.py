@@ -8,12 +8,15 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import scipy.linalg
+import scipy.sparse
+from scipy.sparse.csgraph import connected_components
 
 from qhtjax.linear.sparse import Sparse, dagger, dense, diagonal, probes
 from qhtjax.models.matrices import as_sparse, shows_zeros
 from qhtjax.models.modulated import is_known, map_matrices, terms
 from qhtjax.models.quantum.equation import MasterEquation
 from qhtjax.solvers.classes import find_classes
+from qhtjax.solvers.kraus import HIGHEST_DEGREE
 from qhtjax.solvers.states import MOST_ENTRIES
 from qhtjax.tracing import complex_dtype, full_precision, is_concrete, real_dtype
 
@@ -58,15 +61,21 @@ def is_diagonal(operator: Any) -> bool:
 
 
 def nilpotency(operator: Any) -> int:
-    """The first power of `operator` that its pattern makes zero, or 0 if there is none."""
+    """A power of `operator` that its pattern makes zero, or 0 if there is none.
+
+    It is the first such power, if that could shorten a series.
+    """
     if (links := links_of(operator)) is None:
         return 0
-    reached = np.arange(terms(operator)[0].operator.shape[-1])
-    for power in itertools.count(1):
-        before, reached = reached, np.unique(links[0][np.isin(links[1], reached)])
-        if len(reached) in (0, len(before)):
-            return 0 if len(reached) else power
-    raise AssertionError
+    size = terms(operator)[0].operator.shape[-1]
+    graph = scipy.sparse.csr_array((np.ones(len(links[0]), bool), links), (size, size))
+    if graph.diagonal().any() or connected_components(graph, connection="strong")[0] < size:
+        return 0
+    reached = np.ones(size, bool)
+    for power in range(1, HIGHEST_DEGREE + 2):
+        if not (reached := graph @ reached).any():
+            return power
+    return size
 
 
 def eigenvalue_labels(operator: Any) -> tuple[int, ...]:
