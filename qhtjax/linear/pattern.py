@@ -70,10 +70,14 @@ class Pattern(Static):
         return self._permuted(0, 2, 1)
 
     @functools.cached_property
+    def starts(self) -> np.ndarray:
+        """The first entry of each row, and the end of the last."""
+        return np.searchsorted(self.rows, np.arange(self.sizes[0] + 1)).astype(np.int32)
+
+    @functools.cached_property
     def compressed(self) -> tuple[np.ndarray, np.ndarray]:
-        """Where each row starts, and the slot and the column of each entry."""
-        starts = np.searchsorted(self.rows, np.arange(self.sizes[0] + 1)).astype(np.int32)
-        return starts, np.stack([self.slots, self.columns], 1)
+        """`starts`, and the slot and the column of each entry."""
+        return self.starts, np.stack([self.slots, self.columns], 1)
 
 
 def matches(left: np.ndarray, right: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -67,7 +67,7 @@ def _with_numpy(pattern: Pattern, table: np.ndarray, vector: np.ndarray) -> np.n
     if table.ndim == 1:  # SciPy's checks would cost more than the sum
         terms = table[pattern.slots] * vector[pattern.columns]
         return np.bincount(pattern.rows, terms, pattern.sizes[0]).astype(terms.dtype)
-    (size, _, columns), starts = pattern.sizes, pattern.compressed[0]
+    (size, _, columns), starts = pattern.sizes, pattern.starts
     if math.prod(table.shape[1:]) != 1:  # each entry becomes a column
         vector = table[pattern.slots] * vector[pattern.columns]
         parts, columns = (
@@ -88,7 +88,7 @@ def with_gathers(pattern: Pattern, table: Array, vector: Array, summed: bool) ->
         left, right = table.at[pattern.slots[entries]], vector.at[pattern.columns[entries]]
         return left.get(mode="promise_in_bounds") * right.get(mode="promise_in_bounds")
 
-    starts = pattern.compressed[0]
+    starts = pattern.starts
     places = starts[:-1, None] + np.arange(np.diff(starts).max())
     if places.size > _MOST_PADDING * len(pattern):
         result = jax.ops.segment_sum(terms(slice(None)), pattern.rows, pattern.sizes[0], True)

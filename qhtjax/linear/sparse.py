@@ -35,12 +35,17 @@ class Layout(Static):
     """The distinct `entries` that may be non-zero, in a matrix or in a stack of `count` of them."""
 
     def __init__(self, keys: np.ndarray, dimension: int, count: int | None) -> None:
-        self.dimension, self.count = dimension, count
-        self.entries = Entries(*np.unravel_index(keys, (count or 1, dimension, dimension, 2)))
-        self._identify(keys.astype(np.int64), dimension, -1 if count is None else count)
+        self.dimension, self.count, self._keys = dimension, count, keys.astype(np.int64)
+        self._identify(self._keys, dimension, -1 if count is None else count)
 
     def __len__(self) -> int:
-        return len(self.entries.rows)
+        return len(self._keys)
+
+    @property
+    def entries(self) -> Entries:
+        """Not kept, since a plan holds many layouts and these are four times their size."""
+        shape = self.count or 1, self.dimension, self.dimension, 2
+        return Entries(*np.unravel_index(self._keys, shape))
 
     @classmethod
     def of(cls, entries: Entries, dimension: int, count: int | None) -> tuple["Layout", np.ndarray]:
@@ -50,9 +55,9 @@ class Layout(Static):
         keys, places = np.unique(keys, return_inverse=True)
         return cls(keys, dimension, count), places
 
-    @property
+    @functools.cached_property
     def has_diagonal(self) -> bool:
-        return bool((self.entries.rows == self.entries.columns).any())
+        return bool(np.equal(*self.entries[1:3]).any())
 
     @functools.cached_property
     def has_single_entries(self) -> bool:
