@@ -103,7 +103,7 @@ class KetSetting(eqx.Module):
         hidden: The number of unobserved currents, whose signals come last.
     """
 
-    stepper: AbstractStepper
+    stepper: Any
     readout: Callable[..., Array] | None
     root: Array
     dark: Array | None
@@ -149,7 +149,8 @@ class KetGuide(AbstractGuide):
         return joined(observed, Outcome(currents, ()), signals.shape[1]), density
 
     def look_ahead(self, state: Any, edge: Array) -> tuple[Any, Any, Array]:
-        return state, 0, jnp.ones_like(state.vector[0])
+        vector, log = self.setting.stepper.states.normalised(state.vector)
+        return state._replace(vector=vector), log, jnp.ones_like(log)
 
     def tally(self, state: Any, weights: Array, edge: Array) -> Any:
         if self.setting.readout is None:

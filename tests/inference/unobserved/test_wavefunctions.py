@@ -69,7 +69,7 @@ def run(model, increments):
     return qht.filter_wavefunctions(model, record, key=KEY, particles=512, throw=False)
 
 
-@pytest.mark.thorough
+@pytest.mark.slow
 def test_a_sparse_cavity_against_its_kalman_filter(float32, current):
     quantum, gaussian = cavity(20, 0.5)
     found = run(quantum, current).log_likelihood
