@@ -11,6 +11,7 @@ from jax import Array
 from qhtjax.linear.exponential import Size
 from qhtjax.linear.sparse import (
     Operator,
+    Sparse,
     absolute_sums,
     concatenate,
     dagger,
@@ -145,8 +146,8 @@ class Generator(eqx.Module):
         if not currents:
             whole[1] = 1 - self.current_efficiencies
         weights = xp.concatenate(whole)
-        centred, layout = self.hamiltonian, getattr(self.hamiltonian, "layout", None)
-        if layout is None or layout.has_diagonal:
+        centred = self.hamiltonian
+        if not isinstance(centred, Sparse) or centred.layout.has_diagonal:
             centred = centred - times(diagonal(centred).real.mean(), identity_like(centred))
         drift = centred * -1j - (dagger(jumps) @ times(weights, jumps)).sum(0) / 2
         if not clicks and len(self.counters):
