@@ -83,12 +83,13 @@ def each_chunk(run: Callable[[int], T], count: int, chunk: int, progress: tqdm.t
     double, devices = jax.enable_x64.value, _devices()  # these settings are per thread
 
     def work(first: int) -> T:
-        with jax.enable_x64(double), jax.default_device(devices[first // chunk % len(devices)]):
+        device = devices[first // chunk % len(devices)]
+        with jax.enable_x64(double), jax.default_device(device), cores_occupied(True):
             return jax.block_until_ready(run(first))
 
     workers = local_workers()
     pending: collections.deque = collections.deque()
-    with cores_occupied(), concurrent.futures.ThreadPoolExecutor(workers, WORKER) as pool:
+    with concurrent.futures.ThreadPoolExecutor(workers, WORKER) as pool:
         for first in range(0, count, chunk):
             pending.append((pool.submit(work, first), min(chunk, count - first)))
             while pending and (len(pending) > workers or first + chunk >= count):

@@ -37,7 +37,8 @@ _DESTROY_ERROR, _SCHEDULE = 8, 17  # in the table of functions
 _FRAME, _CLAIMED, _FINISHED, _OWNERS = range(4)  # in a job of ours
 _engines: list[Any] = []  # which own the machine code
 _registering = threading.Lock()
-_occupied = ctypes.c_int64(0)  # how many callers are using every core themselves
+# A caller that runs a program on each core sets this, and its routines then ask for no help.
+cores_occupied = jax.make_user_context(False)
 
 
 def count_cores() -> int:
@@ -46,19 +47,7 @@ def count_cores() -> int:
 
 def most_parts() -> int:
     """Beyond 8, what XLA does between the routines would leave the threads idle."""
-    return min(1 << count_cores().bit_length() - 1, 8)
-
-
-@contextlib.contextmanager
-def cores_occupied() -> Iterator[None]:
-    """While a caller runs a program on each core, routines ask for no help."""
-    try:
-        with _registering:
-            _occupied.value += 1
-        yield
-    finally:
-        with _registering:
-            _occupied.value -= 1
+    return 1 if cores_occupied.value else min(1 << count_cores().bit_length() - 1, 8)
 
 
 class Variant(NamedTuple):
@@ -388,10 +377,7 @@ def _share_out(handler: _Function, routine: _Routine) -> None:
         arguments = code.alloca(_I64, 5)
         arguments.type = _POINTER
     job = code.call(ir.Function(module, ir.FunctionType(_POINTER, [_I64]), "malloc"), [_I64(32)])
-    alone = code.icmp_signed(
-        "!=", handler.read(_I64(ctypes.addressof(_occupied)).inttoptr(_POINTER), _I64, 0), _I64(0)
-    )
-    owners = code.select(alone, _I64(1), _I64(parts))
+    owners = _I64(parts)
     for place, value in enumerate([frame, _I64(0), _I64(0), owners]):
         code.store(value, handler.at(job, _I64, place))
     with handler.loop(1, owners):

@@ -45,7 +45,7 @@ from qhtjax.tracing import (
 )
 
 UNROLLED = 3  # levels up to which a state is a tuple of scalars
-_FEWEST_LANES, _MOST_LANES = 16, 512  # of a tile
+_FEWEST_LANES, _FULL_VECTOR, _MOST_LANES = 16, 64, 512  # of a tile
 _LARGEST_IN_LANES = 2**21  # footprint
 
 
@@ -277,7 +277,8 @@ class QuantumStepper(AbstractStepper):
         if not self._is_sparse or self.footprint > _LARGEST_IN_LANES:
             return fitting
         parts = 1 if is_concrete(self) and not is_staging() else most_parts()  # else no threads
-        return parts * min(max(2 * fitting, _FEWEST_LANES), _MOST_LANES)
+        fewest = np.clip(_LARGEST_IN_LANES // self.footprint, _FEWEST_LANES, _FULL_VECTOR)
+        return parts * min(max(2 * fitting, int(fewest)), _MOST_LANES)
 
     @property
     def state_size(self) -> int:
