@@ -152,7 +152,9 @@ def repair(state: Rows, pure: Array | None = None) -> Rows:
         state = _bounded(state)
         if pure is None:
             return state
-        return rows.select(pure > 0, _squared(state), state)
+        if isinstance(state, tuple):
+            return rows.select(pure > 0, _squared(state), state)
+        return jax.lax.cond(pure > 0, _squared, lambda same: same, state)
 
     return with_tangent(repaired, lambda tangents: tangents[0], (state, pure))
 
