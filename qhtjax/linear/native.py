@@ -24,7 +24,8 @@ from llvmlite import binding, ir
 from qhtjax.linear.pattern import Pattern, matches
 
 _WIDEST = 256  # bytes in a vector: four AVX-512 registers, which hide the latency of a sum
-_NARROWEST = 64  # to which a vector shrinks so that the arrays of a series fit the cache
+_NARROWEST = 64  # to which a vector shrinks so that it divides the trajectories
+_NARROW = 128  # the same, so that the arrays of a series fit the cache
 _CACHE = 5 * 2**18  # bytes
 _LEAST_WORK = 2**17  # multiplications in a part, which take a few microseconds
 _TYPICAL_DEGREE = 5
@@ -140,6 +141,19 @@ class _Routine(_Function):
         start = self.at(self.data[buffer], self.vector, self.code.mul(index, self.size(buffer, 2)))
         return _Rows(start, _I64(self.variant.width))
 
+    def is_packed(self, array: _Rows) -> Any:
+        return self.code.icmp_signed("==", array.stride, _I64(self.variant.width))
+
+    def packed(self, array: _Rows, scratch: _Rows) -> _Rows:
+        """`array`, copied if other vectors lie between its rows. They would crowd the cache."""
+        with self.code.if_then(self.code.not_(self.is_packed(array))):
+            self.copy(array, scratch)
+        return self.either(self.is_packed(array), array, scratch)
+
+    def copy(self, array: _Rows, out: _Rows) -> None:
+        with self.loop(0, self.size(3, 0)) as row:
+            self.store(self.load(array, row), out, row)
+
     def either(self, condition: Any, first: _Rows, second: _Rows) -> _Rows:
         return _Rows(*(self.code.select(condition, *x) for x in zip(first, second, strict=True)))
 
@@ -209,12 +223,10 @@ class _Routine(_Function):
 
 
 def _product(module: ir.Module, variant: Variant) -> _Routine:
-    """(starts, entries, table, vector) → result."""
+    """(starts, entries, table, vector) → result. Rows come first, which reads memory in order."""
     r = _Routine(module, variant, 4, 1)
-    with r.vectors() as lane:
-        table, vector, result = r.table(2, lane), r.rows(3, lane), r.rows(4, lane)
-        with r.loop(0, r.size(4, 0)) as row:
-            r.store(r.row_sum(0, row, table, vector), result, row)
+    with r.loop(0, r.size(4, 0)) as row, r.vectors() as lane:
+        r.store(r.row_sum(0, row, r.table(2, lane), r.rows(3, lane)), r.rows(4, lane), row)
     return r
 
 
@@ -235,14 +247,13 @@ def _summed_product(module: ir.Module, variant: Variant) -> _Routine:
 def _weighted_product(module: ir.Module, variant: Variant) -> _Routine:
     """(starts, entries, table, vector, weights, the weight of each entry) → result."""
     r = _Routine(module, variant, 6, 1)
-    with r.vectors() as lane:
+    with r.loop(0, r.size(6, 0)) as row, r.vectors() as lane:
         table, vector, weights, result = r.table(2, lane), *(r.rows(k, lane) for k in (3, 4, 6))
 
         def weight(entry: Any) -> Any:
             return r.load(weights, r.index(r.data[5], entry))
 
-        with r.loop(0, r.size(6, 0)) as row:
-            r.store(r.row_sum(0, row, table, vector, weight=weight), result, row)
+        r.store(r.row_sum(0, row, table, vector, weight=weight), result, row)
     return r
 
 
@@ -254,8 +265,9 @@ def _series(module: ir.Module, variant: Variant) -> _Routine:
     with r.vectors() as lane, r.loop(0, steps) as step:
         table, result = r.table(2, lane), r.rows(6, lane)
         fresh = code.icmp_signed("==", step, _I64(0))
-        start, even = r.either(fresh, r.rows(3, lane), result), r.scratch(7, _I64(0))
-        odd = r.either(fresh, result, r.scratch(7, _I64(1)))  # which spares the cache an array
+        even, odd, spare = (r.scratch(7, _I64(k)) for k in range(3))
+        start = r.packed(r.either(fresh, r.rows(3, lane), result), spare)
+        odd = r.either(code.and_(fresh, r.is_packed(result)), result, odd)  # an array less in cache
         with r.loop(0, degree) as done:
             power = code.sub(degree, done)
             is_odd = code.trunc(power, ir.IntType(1))
@@ -270,15 +282,15 @@ def _series_pullback(module: ir.Module, variant: Variant) -> _Routine:
     """The cotangents of one step of `_series`.
 
     (starts, entries, table, vector, degree, time, the transposed starts and entries, cotangent)
-    → those of the vector and of the table, scratch. A shared table's has columns to be summed.
+    → those of the vector and of the table, scratch, partial sums. Each part has its own cotangent
+    of a shared table.
     """
-    r = _Routine(module, variant, 9, 3)
+    r = _Routine(module, variant, 9, 4)
     code, degree, time = r.code, r.index(r.data[4], 0), r.read(r.data[5], r.number, 0)
     partial = ir.VectorType(r.number, _partial_sums(variant))
 
     slots = r.size(2, 0)
-    own = r.at(r.data[10], partial, code.mul(r.part, slots))
-    totals = _Rows(own, _I64(partial.count))
+    totals = _Rows(r.at(r.data[12], partial, code.mul(r.part, slots)), _I64(partial.count))
 
     def clear(array: _Rows) -> None:
         with r.loop(0, slots) as slot:
@@ -292,13 +304,14 @@ def _series_pullback(module: ir.Module, variant: Variant) -> _Routine:
         clear(totals)
     with r.vectors() as lane:
         table, start, given, result = r.table(2, lane), *(r.rows(k, lane) for k in (3, 8, 9))
+        start, summed = r.packed(start, r.scratch(11, _I64(2))), r.scratch(11, _I64(3))
         sums = totals if variant.shared else r.rows(10, lane)
         if not variant.shared:
             clear(sums)
 
         def rest(power: Any) -> _Rows:
-            """What the pass of this power multiplies. The stack's first two are for cotangents."""
-            stacked = r.scratch(11, code.add(power, _I64(1)))
+            """What the pass of this power multiplies. The stack's first four have other uses."""
+            stacked = r.scratch(11, code.add(power, _I64(3)))
             return r.either(code.icmp_signed("==", power, degree), start, stacked)
 
         with r.loop(1, degree) as done:
@@ -308,14 +321,19 @@ def _series_pullback(module: ir.Module, variant: Variant) -> _Routine:
         with r.loop(1, code.add(degree, _I64(1))) as power:
             first, turn = code.icmp_signed("==", power, _I64(1)), code.and_(power, _I64(1))
             before = r.either(first, given, r.scratch(11, code.xor(turn, _I64(1))))
-            total, after = r.either(first, given, result), r.scratch(11, turn)
+            total, after = r.either(first, given, summed), r.scratch(11, turn)
+            out = r.either(code.icmp_signed("==", power, degree), result, summed)
             factor, multiplied = r.over(time, power), rest(power)
             with r.loop(0, r.size(3, 0)) as row:
                 own = code.fmul(factor, r.load(multiplied, row))
                 collect = functools.partial(add_to_table, sums, own)
                 term = code.fmul(factor, r.row_sum(6, row, table, before, collect))
                 r.store(term, after, row)
-                r.store(code.fadd(r.load(total, row), term), result, row)
+                r.store(code.fadd(r.load(total, row), term), out, row)
+    if variant.shared:
+        own = _Rows(r.at(r.data[10], r.number, code.mul(r.part, slots)), _I64(1))
+        with r.loop(0, slots) as slot:
+            r.store(r.folded(r.load(totals, slot, partial), 1), own, slot)
     return r
 
 
@@ -465,7 +483,8 @@ def _variant(
     width = min(_WIDEST // size, 1 << share.bit_length() - 1)
     spare = width // 2 if parts == 1 else 0  # trajectories that may be done twice
     while width * size > _NARROWEST and (
-        -share % width > min(spare, width // 2) or arrays * rows * width * size > _CACHE
+        -share % width > min(spare, width // 2)
+        or (width * size > _NARROW and arrays * rows * width * size > _CACHE)
     ):
         width //= 2
     return Variant(np.dtype(table.dtype), width, table.shape[1] < lanes, parts)
@@ -505,7 +524,7 @@ def weighted_product(
 def series(pattern: Pattern, table: Array, vector: Array, counts: Array, time: Array) -> Array:
     """Apply a Taylor polynomial of `exp(time·A)`. `counts` are how often, and its degree from 2."""
     variant = _variant(pattern, table, vector, _TYPICAL_DEGREE, arrays=3)
-    shapes = [vector.shape, (variant.parts, 2, len(vector), variant.width)]
+    shapes = [vector.shape, (variant.parts, 3, len(vector), variant.width)]
     return _call(_series, variant, shapes, *pattern.compressed, table, vector, counts, time)[0]
 
 
@@ -517,11 +536,16 @@ def series_pullback(
     `polynomial` is the degree, the highest that it can be, and the time.
     """
     (degree, highest, time), lanes = polynomial, vector.shape[1]
-    variant = _variant(pattern, table, vector, 2 * _TYPICAL_DEGREE, arrays=6)
+    variant = _variant(pattern, table, vector, 2 * _TYPICAL_DEGREE, arrays=12)
     if variant.shared:
         vector, cotangent = _whole_vectors(variant, vector, cotangent)
-    sums = (variant.parts, len(table), _partial_sums(variant)) if variant.shared else table.shape
-    shapes = [cotangent.shape, sums, (variant.parts, highest + 1, len(vector), variant.width)]
+    parts, shared = variant.parts, variant.shared
+    shapes = [
+        cotangent.shape,
+        (parts, *table.shape) if shared else table.shape,
+        (parts, highest + 3, len(vector), variant.width),
+        (parts * shared, len(table), _partial_sums(variant)),
+    ]
     given = (
         *pattern.compressed,
         table,
@@ -531,5 +555,5 @@ def series_pullback(
         *pattern.transposed.compressed,
         cotangent,
     )
-    by_vector, by_table, _ = _call(_series_pullback, variant, shapes, *given)
-    return by_table.sum((0, 2))[:, None] if variant.shared else by_table, by_vector[:, :lanes]
+    by_vector, by_table, *_ = _call(_series_pullback, variant, shapes, *given)
+    return functools.reduce(jnp.add, by_table) if shared else by_table, by_vector[:, :lanes]

@@ -248,8 +248,7 @@ class AppliedCountsStage(AbstractStage):
                 chosen / largest[None],
                 log + 2 * jnp.log(largest) + jnp.log(before / after),
             )
-        chosen, more = states.in_range(chosen)
-        return chosen, log + more
+        return chosen, log
 
     def apply(self, state: Rows, outcome: Outcome) -> tuple[Rows, Array]:
         counts = [outcome.counts[k] for k in self.counters]
@@ -262,7 +261,8 @@ class AppliedCountsStage(AbstractStage):
         vectors, log = jax.lax.switch(
             branch, ways, rows.stack(state), rank(counts, self.max_counts)
         )
-        return rows.unstack(vectors, state), log
+        vectors, more = self.states.in_range(vectors)
+        return rows.unstack(vectors, state), log + more
 
     def draw(self, state: Rows, noise: Noise, outcome: Outcome) -> Outcome:
         if self.tails is None:
